@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN = .venv/bin
+
+.PHONY: demo test lint notebooks
+
+demo: .venv/installed
+	$(BIN)/python -m cpo demo
+
+test: .venv/installed-for-tests
+	$(BIN)/python -m pytest $(PYTEST)
+
+lint: .venv/installed-for-tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+notebooks: .venv/installed
+	$(BIN)/jupyter lab notebooks
+
+.venv/installed: requirements.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -r requirements.txt
+	touch $@
+
+# Tests compare two of controlnet_aux's networks with ours. Its own requirements would bring a second OpenCV.
+.venv/installed-for-tests: .venv/installed Makefile
+	$(BIN)/python -m pip install ruff mypy einops scipy hatchling hatch-requirements-txt
+	$(BIN)/python -m pip install --no-deps controlnet_aux
+	touch $@

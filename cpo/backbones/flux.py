@@ -1,0 +1,135 @@
+"""FLUX.1-dev (Appendix G). The flow-matching error takes the place of the noise error."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cpo import hub
+from cpo.backbones.base import Backbone, Noisy
+from cpo.errors import require
+
+if TYPE_CHECKING:
+    from cpo.settings import Common
+
+TEXT_TOKENS = 512
+TRAINING_GUIDANCE = 3.5  # The model takes the guidance scale as an input, in training too.
+
+
+def pack(latents: Tensor) -> Tensor:
+    """(B, C, H, W) to one token for each 2 x 2 patch."""
+    return F.pixel_unshuffle(latents, 2).flatten(2).transpose(1, 2)
+
+
+class Flux(Backbone):
+    half = torch.bfloat16
+    components = ("transformer", "vae", "text_encoder", "text_encoder_2")
+    controlnet_class = "FluxControlNetModel"
+    blocks = ("FluxTransformerBlock", "FluxSingleTransformerBlock")
+    sampler = "FlowMatchEuler"
+    fixed_gib, pass_gib = 62.0, 1.2
+
+    @staticmethod
+    def preset(task: dict[str, Any]) -> dict[str, Any]:
+        values = {
+            "base_model": "black-forest-labs/FLUX.1-dev",
+            "resolution": 1024,
+            "guidance": 3.5,
+            "sampling_batch": 2,
+        }
+        start, released = {"lineart": ("promeai/FLUX.1-controlnet-lineart-promeai", "ucfzl/FLUX_Lineart_CPO")}.get(
+            task["task"], ("", "")
+        )
+        return values | {"plain": start, "start": start, "released": released}
+
+    def __init__(self, s: "Common", device: torch.device) -> None:
+        import diffusers
+        import transformers
+
+        super().__init__(s, device)
+        require(s.resolution % (2 * self.vae_scale) == 0, f"--resolution must be a multiple of {2 * self.vae_scale}.")
+        require(not s.negative_prompt, "FLUX's distilled guidance has no negative prompt. Leave the flag out.")
+        self.denoiser = self.component(diffusers.FluxTransformer2DModel, "transformer")
+        self.clip = self.component(transformers.CLIPTextModel, "text_encoder")
+        self.t5 = hub.pretrained(transformers.T5EncoderModel, f"{s.base_model}/text_encoder_2", self.dtype).to(device)
+        self.clip_tokenizer = transformers.CLIPTokenizer.from_pretrained(self.folder("tokenizer"))
+        self.t5_tokenizer = transformers.T5Tokenizer.from_pretrained(self.folder("tokenizer_2"))
+        self.solver: Any = diffusers.FlowMatchEulerDiscreteScheduler.from_pretrained(self.folder("scheduler"))
+        self.training_timesteps = self.solver.timesteps.clone()
+        side = torch.arange(self.latent_shape[-1] // 2.0, device=device)
+        self.image_ids = F.pad(torch.cartesian_prod(side, side), (1, 0))
+
+    def load_controlnet(self, name: str, trainable: bool = False) -> Any:
+        """Training fits 80 GB only with activations recomputed and T5's 9 GB kept off the GPU between uses."""
+        import accelerate
+
+        if trainable:
+            accelerate.cpu_offload(self.t5.cpu(), self.device)
+        net = super().load_controlnet(name, trainable)
+        for model in (net, self.denoiser):
+            model.enable_gradient_checkpointing()
+        return net
+
+    def controlnet_needs(self, config: dict[str, Any]) -> dict[str, Any]:
+        keys = ("in_channels", "attention_head_dim", "num_attention_heads", "joint_attention_dim")
+        return {key: self.denoiser.config[key] for key in keys} | dict.fromkeys(
+            ("num_mode", "conditioning_embedding_channels")  # Union and pixel-input ControlNets are not supported.
+        )
+
+    @torch.no_grad()
+    def text(self, prompts: list[str]) -> list[Tensor]:
+        options = {"padding": "max_length", "truncation": True, "return_tensors": "pt"}
+        tokens = self.t5_tokenizer(prompts, max_length=TEXT_TOKENS, **options).input_ids.to(self.device)
+        pooled = self.clip(self.clip_tokenizer(prompts, **options).input_ids.to(self.device)).pooler_output
+        return [self.t5(tokens).last_hidden_state, pooled]
+
+    def timesteps(self, uniform: Tensor) -> Tensor:
+        """A logit-normal draw indexes the scheduler's timesteps, as in diffusers' training script."""
+        count = len(self.training_timesteps)
+        return self.training_timesteps[(torch.special.ndtri(uniform).sigmoid() * count).long().clamp_max(count - 1)]
+
+    def scales(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        sigma = t[:, None, None, None] / 1000
+        return torch.ones_like(sigma), sigma
+
+    def noisy(self, x0: Tensor, noise: Tensor, t: Tensor, text: list[Tensor]) -> Noisy:
+        _, sigma = self.scales(t)
+        return Noisy((1 - sigma) * x0 + sigma * noise, t, noise - x0, [*text, torch.full_like(t, TRAINING_GUIDANCE)])
+
+    def hint(self, controlnet: Any, conditions: Tensor) -> Tensor:
+        return pack(self.encode(conditions, 0.0))
+
+    def predict(self, controlnet: Any, noisy: Noisy, hint: Tensor, scale: float = 1.0) -> Tensor:
+        tokens, pooled, guidance = noisy.context
+
+        def inputs(model: Any) -> dict[str, Any]:
+            return {
+                "hidden_states": pack(noisy.x_t),
+                "timestep": noisy.t / 1000,
+                "guidance": guidance if model.config.guidance_embeds else None,
+                "encoder_hidden_states": tokens,
+                "pooled_projections": pooled,
+                "txt_ids": self.image_ids.new_zeros(tokens.shape[1], 3),
+                "img_ids": self.image_ids,
+                "return_dict": False,
+            }
+
+        with self.autocast():
+            double, single = controlnet(**inputs(controlnet), controlnet_cond=hint, conditioning_scale=scale)
+            (velocity,) = self.denoiser(
+                **inputs(self.denoiser), controlnet_block_samples=double, controlnet_single_block_samples=single
+            )
+        return F.pixel_shuffle(velocity.float().transpose(1, 2).unflatten(2, (-1, self.latent_shape[-1] // 2)), 2)
+
+    def denoise(self, controlnet: Any, x: Tensor, hint: Tensor, prompts: list[str], cfg: float) -> Tensor:
+        config, steps = self.solver.config, self.s.sampler_steps
+        slope = (config.max_shift - config.base_shift) / (config.max_image_seq_len - config.base_image_seq_len)
+        shift = config.base_shift + slope * (len(self.image_ids) - config.base_image_seq_len)
+        self.solver.set_timesteps(sigmas=np.linspace(1, 1 / steps, steps), mu=shift, device=self.device)
+        context = [*self.text(prompts), torch.full((len(x),), float(cfg), device=self.device)]
+        for t in self.solver.timesteps:
+            velocity = self.predict(controlnet, Noisy(x, t.expand(len(x)), x, context), hint, self.s.control_scale)
+            x = self.solver.step(velocity, t, x).prev_sample
+        return x

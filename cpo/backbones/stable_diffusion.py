@@ -1,0 +1,133 @@
+"""Stable Diffusion 1.5, with the UNet run in two halves.
+
+A ControlNet adds only to the skip connections and the middle block's output. So the UNet's
+encoder depends on neither the condition nor the trained weights: it runs once for each x_t,
+without gradients, and the four passes of Eq. 7 share it.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from cpo.backbones.base import Backbone, Noisy
+from cpo.errors import require
+
+if TYPE_CHECKING:
+    from cpo.settings import Common
+
+
+def run_block(block: Any, h: Tensor, time: Tensor, text: Tensor, **more: Any) -> Any:
+    attention = {"encoder_hidden_states": text} if getattr(block, "has_cross_attention", False) else {}
+    return block(hidden_states=h, temb=time, **attention, **more)
+
+
+def encoder(net: Any, x_t: Tensor, t: Tensor, text: Tensor, hint: Tensor | None = None) -> list[Tensor]:
+    """The half that the UNet and a ControlNet have in common: [time embedding, *skips, middle]."""
+    time = net.time_embedding(net.time_proj(t))
+    h = net.conv_in(x_t.contiguous(memory_format=torch.channels_last))
+    h = h if hint is None else h + hint
+    skips = [h]
+    for block in net.down_blocks:
+        h, outputs = run_block(block, h, time, text)
+        skips += outputs
+    return [time, *skips, run_block(net.mid_block, h, time, text)]
+
+
+def decoder(unet: Any, time: Tensor, features: list[Tensor], text: Tensor) -> Tensor:
+    *skips, h = features
+    for block in unet.up_blocks:
+        skips, inputs = skips[: -len(block.resnets)], skips[-len(block.resnets) :]
+        h = run_block(block, h, time, text, res_hidden_states_tuple=tuple(inputs))
+    return unet.conv_out(unet.conv_act(unet.conv_norm_out(h)))
+
+
+class StableDiffusion(Backbone):
+    half = torch.float16
+    components = ("unet", "vae", "text_encoder")
+    controlnet_class = "ControlNetModel"
+    blocks = ("ResnetBlock2D", "Transformer2DModel")
+    sampler = "UniPC"
+    fixed_gib, pass_gib = 10.0, 1.2
+
+    @staticmethod
+    def preset(task: dict[str, Any]) -> dict[str, Any]:
+        return {"base_model": "stable-diffusion-v1-5/stable-diffusion-v1-5", "resolution": 512, "guidance": 7.5}
+
+    def __init__(self, s: "Common", device: torch.device) -> None:
+        import diffusers
+        import transformers
+
+        super().__init__(s, device)
+        self.denoiser = unet = self.component(diffusers.UNet2DConditionModel, "unet")
+        self.text_encoder = self.component(transformers.CLIPTextModel, "text_encoder")
+        self.tokenizer = transformers.CLIPTokenizer.from_pretrained(self.folder("tokenizer"))
+        self.solver: Any = diffusers.UniPCMultistepScheduler.from_pretrained(self.folder("scheduler"))
+        self.alpha_bar = self.solver.alphas_cumprod.to(device)
+        unusual = unet.config.addition_embed_type or unet.class_embedding or unet.config.center_input_sample
+        require(
+            self.solver.config.prediction_type == "epsilon" and not unusual,
+            f"{s.base_model} is not built like SD1.5 (noise prediction, text as the only input). Choose one that is.",
+        )
+        multiple = self.vae_scale * 2**unet.num_upsamplers
+        require(s.resolution % multiple == 0, f"--resolution must be a multiple of {multiple} for this model.")
+
+    def controlnet_needs(self, config: dict[str, Any]) -> dict[str, Any]:
+        unet, stages = self.denoiser.config, config.get("conditioning_embedding_out_channels", ())
+        require(2 ** (len(stages) - 1) == self.vae_scale, "it does not shrink conditions to the latents' size")
+        require(config.get("controlnet_conditioning_channel_order", "rgb") == "rgb", "it takes BGR conditions")
+        same = {key: unet[key] for key in ("in_channels", "layers_per_block", "cross_attention_dim")}
+        return same | {"block_out_channels": list(unet.block_out_channels), "global_pool_conditions": False}
+
+    def build_controlnet(self, config: dict[str, Any], weights: dict[str, Tensor]) -> Any:
+        require("dino.conv_out.weight" not in weights, "it has a DINOv2 adapter, so use --backbone dinov2")
+        return super().build_controlnet(config, weights)
+
+    @torch.no_grad()
+    def text(self, prompts: list[str]) -> list[Tensor]:
+        ids = self.tokenizer(prompts, padding="max_length", truncation=True, return_tensors="pt").input_ids
+        return [self.text_encoder(ids.to(self.device, non_blocking=True)).last_hidden_state]
+
+    def timesteps(self, uniform: Tensor) -> Tensor:
+        return (uniform * len(self.alpha_bar)).long()
+
+    def scales(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        alpha_bar = self.alpha_bar[t][:, None, None, None]
+        return alpha_bar.sqrt(), (1 - alpha_bar).sqrt()
+
+    def noisy(self, x0: Tensor, noise: Tensor, t: Tensor, text: list[Tensor]) -> Noisy:
+        signal, sigma = self.scales(t)
+        return self.share(signal * x0 + sigma * noise, t, noise, text[0])
+
+    @torch.no_grad()
+    def share(self, x_t: Tensor, t: Tensor, target: Tensor, text: Tensor) -> Noisy:
+        with self.autocast():
+            return Noisy(x_t, t, target, [text, *encoder(self.denoiser, x_t, t, text)])
+
+    def hint(self, controlnet: Any, conditions: Tensor) -> Tensor:
+        with self.autocast():
+            return controlnet.controlnet_cond_embedding(conditions)
+
+    def predict(self, controlnet: Any, noisy: Noisy, hint: Tensor, scale: float = 1.0) -> Tensor:
+        text, time, *features = noisy.context
+        with self.autocast():
+            _, *controls = encoder(controlnet, noisy.x_t, noisy.t, text, hint)
+            zero_convs = [*controlnet.controlnet_down_blocks, controlnet.controlnet_mid_block]
+            steered = [h.add(conv(c), alpha=scale) for h, conv, c in zip(features, zero_convs, controls, strict=True)]
+            return decoder(self.denoiser, time, steered, text).float()
+
+    def denoise(self, controlnet: Any, x: Tensor, hint: Tensor, prompts: list[str], cfg: float) -> Tensor:
+        (text,) = self.text(prompts)
+        if cfg != 1:  # Classifier-free guidance: the batch twice, first with the negative prompt.
+            text = torch.cat([self.text([self.s.negative_prompt])[0].expand_as(text), text])
+            hint = torch.cat([hint, hint])
+        self.solver.set_timesteps(self.s.sampler_steps)
+        for t in self.solver.timesteps.tolist():
+            x_t = x if cfg == 1 else torch.cat([x, x])
+            noisy = self.share(x_t, torch.full((len(x_t),), t, device=self.device), x_t, text)
+            prediction = self.predict(controlnet, noisy, hint, self.s.control_scale)
+            if cfg != 1:
+                unguided, prompted = prediction.chunk(2)
+                prediction = unguided + cfg * (prompted - unguided)
+            x = self.solver.step(prediction, t, x).prev_sample
+        return x

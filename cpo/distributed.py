@@ -1,0 +1,78 @@
+"""The processes of a run. Without torchrun there is one, and the same code runs."""
+
+import importlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from tqdm import tqdm
+
+from cpo.errors import require
+from cpo.settings import Common
+
+T = TypeVar("T")
+
+
+@dataclass
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    def say(self, text: str) -> None:
+        if self.rank == 0:
+            tqdm.write(text)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Add up across processes, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, on every process. Also waits for all of them."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Run on rank 0 and share the result. If it fails there, the others exit without a second message."""
+        result: list[Any] = []
+        try:
+            if self.rank == 0:
+                result.append(work())
+        finally:
+            result = self.gather(result)[0]
+        if not result:
+            raise SystemExit(1)
+        return result[0]
+
+
+@contextmanager
+def start(s: Common) -> Iterator[World]:
+    require(s.device in ("auto", "cuda", "cpu"), "--device is auto, cuda or cpu. Pick GPUs with CUDA_VISIBLE_DEVICES.")
+    device = torch.device("cpu")
+    if s.device != "cpu" and (torch.cuda.is_available() or s.device == "cuda" or not s.tiny):
+        gpus, local_rank = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
+        require(gpus, "No GPU was found. Use --tiny for the laptop-sized models, or --device cpu to run here anyway.")
+        require(local_rank < gpus, f"There are more processes than the {gpus} GPU(s). Lower --nproc_per_node.")
+        device = torch.device("cuda", local_rank)
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.allow_tf32 = False  # Detectors and metrics run in true float32.
+    world = World(device, int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+    if world.size > 1:
+        # Imported later, by the model libraries, this keeps the group alive, and its threads can abort the exit.
+        importlib.import_module("torch.distributed.nn")
+        # The long timeout lets one process download or validate while the others wait.
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timedelta(days=7))
+    yield world
+    if world.size > 1:
+        world.gather(None)
+        dist.destroy_process_group()

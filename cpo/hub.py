@@ -1,0 +1,129 @@
+"""Find a model's files, on disk or on the Hugging Face hub."""
+
+import hashlib
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from cpo import miniature
+from cpo.errors import UserError, require
+
+# The first format that a folder has is used. Variants such as model.fp16.safetensors are left alone.
+WEIGHTS = (
+    ["diffusion_pytorch_model.safetensors", "model.safetensors", "*model-*-of-*.safetensors"],
+    ["diffusion_pytorch_model.bin", "pytorch_model.bin"],
+)
+
+
+def local(name: str) -> Path | None:
+    """The path that `name` stands for; None if it is a hub id."""
+    if name.startswith("miniature:"):
+        return miniature.FOLDER / name.removeprefix("miniature:")
+    path = Path(name).expanduser()
+    if path.exists():
+        return path
+    is_hub_id = len(path.parts) > 1 and not name.startswith((".", "~")) and not Path(path.parts[0]).exists()
+    require(is_hub_id, f"'{name}' does not exist. Give a path, or a hub id of the form owner/name.")
+    return None
+
+
+@contextmanager
+def downloading(name: str) -> Iterator[None]:
+    """The hub's libraries have many errors for missing, gated and unreachable; they share one remedy."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UserError) or getattr(error, "filename", None) or getattr(error, "errno", None) == 28:
+            raise  # Ours already, or a fault of the local disk.
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise UserError(
+            f"Could not get '{name}' ({cause}). Check the name and the network; for a gated repository, accept its "
+            "terms on huggingface.co and run `hf auth login`. A local path works too."
+        ) from error
+
+
+def weight_files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    formats = (sorted(file for pattern in patterns for file in path.glob(pattern)) for patterns in WEIGHTS)
+    return next(filter(None, formats), [])
+
+
+@cache
+def download(name: str) -> Path:
+    """Fetch [spaces/]owner/repository[/subfolder or /file], and no more of the repository than that."""
+    import huggingface_hub
+
+    kind = "space" if name.startswith("spaces/") else "model"
+    owner, repository, *rest = name.removeprefix("spaces/").split("/")
+    repository, inside = f"{owner}/{repository}", "/".join(rest)
+    with downloading(name):
+        if inside.endswith((".pt", ".pth", ".json")):
+            return Path(huggingface_hub.hf_hub_download(repository, inside, repo_type=kind))
+        for weights in WEIGHTS:
+            patterns = [f"{inside}/{file}".lstrip("/") for file in [*weights, "*.json", "*.txt", "*.model"]]
+            folder = Path(str(huggingface_hub.snapshot_download(repository, allow_patterns=patterns)), inside)
+            if weight_files(folder):
+                break
+    require(folder.is_dir(), f"The repository {repository} has no folder '{inside}'. Check the name.")
+    return folder
+
+
+def locate(name: str) -> Path:
+    return local(name) or download(name)
+
+
+def model_folder(name: str) -> Path:
+    folder = locate(name)
+    is_model = (folder / "config.json").exists() and weight_files(folder)
+    hint = f" Did you mean {name}/controlnet?" * (folder / "controlnet").is_dir()
+    require(is_model, f"'{name}' is not a model: it needs config.json and weights (safetensors or .bin).{hint}")
+    return folder
+
+
+def read_tensors(file: Path) -> Any:
+    """Nothing but tensors and plain values is unpickled."""
+    try:
+        return load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
+    except (pickle.UnpicklingError, SafetensorError, EOFError, RuntimeError):
+        raise UserError(f"{file} is damaged, or holds more than tensors. Replace it with a good copy.") from None
+
+
+def read_weights(name: str) -> dict[str, torch.Tensor]:
+    state: dict[str, torch.Tensor] = {}
+    for file in weight_files(locate(name)):
+        state |= read_tensors(file)
+    require(state, f"'{name}' holds no weights. Name the weights file itself.")
+    return state
+
+
+def pretrained(kind: Any, name: str, dtype: torch.dtype = torch.float32) -> Any:
+    """A frozen transformers or diffusers model. A missing weight is an error, never a random one."""
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    model, info = kind.from_pretrained(model_folder(name), dtype=dtype, output_loading_info=True)
+    missing = sorted(key for key in info["missing_keys"] if not any(part in key for part in NEVER_USED))
+    require(not missing, f"'{name}' lacks weights that {type(model).__name__} needs, such as {missing[:1]}.")
+    return model.eval().requires_grad_(False)
+
+
+# Published checkpoints omit these, and no forward pass of ours reads them.
+NEVER_USED = ("neck.fusion_stage.layers.0.residual_layer1", "swin.layernorm", "num_batches_tracked")
+
+
+def sha256(name: str) -> str:
+    """Of the weights file, as the hub lists it; of the files in order, if there are several."""
+    digest = hashlib.sha256()
+    for path in weight_files(locate(name)):
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 24):
+                digest.update(chunk)
+    return digest.hexdigest()

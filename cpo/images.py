@@ -1,0 +1,96 @@
+"""Pictures as people store them, turned into upright 8-bit arrays and back."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from cpo.errors import BadLabel, BadRow
+
+MAX_PIXELS = 80_000_000
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif")
+
+
+def file_bytes(cell: Any) -> bytes:
+    """The file behind a cell: a path, bytes, a `datasets` image or a picture in memory."""
+    if isinstance(cell, dict):
+        cell = cell.get("bytes") or cell.get("path")
+    if isinstance(cell, Image.Image):
+        return png(cell)
+    if isinstance(cell, str | Path):
+        import fsspec
+
+        try:
+            filesystem, path = fsspec.url_to_fs(str(cell))
+            return bytes(filesystem.cat_file(path) if "://" in str(cell) else Path(cell).read_bytes())
+        except OSError as error:
+            raise BadRow(f"cannot read {cell}: {error.strerror or error}") from error
+    if not isinstance(cell, bytes):
+        raise BadRow(f"expected an image but found {type(cell).__name__}")
+    return cell
+
+
+def decode(cell: Any) -> Image.Image:
+    """The picture upright, in its own mode. Arrays and nested lists count as pictures."""
+    if isinstance(cell, Image.Image):
+        return cell
+    try:
+        if isinstance(cell, list | np.ndarray):
+            array = np.asarray(cell)
+            return Image.fromarray(array.astype(np.uint8 if 0 <= array.min() <= array.max() < 256 else np.int32))
+        image = Image.open(io.BytesIO(file_bytes(cell)), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise BadRow(f"{image.width} x {image.height} is past the limit of {MAX_PIXELS:,} pixels; scale it down")
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+    except Image.UnidentifiedImageError as error:
+        raise BadRow(f"not an image in one of the formats {', '.join(FORMATS)}") from error
+    except (OSError, ValueError, TypeError, SyntaxError, Image.DecompressionBombError) as error:
+        raise BadRow(f"broken image ({error})") from error
+    return image
+
+
+def rgb(image: Image.Image, background: str = "white") -> Image.Image:
+    if image.mode.startswith("I"):  # Pillow's convert would clip 16 bits instead of scaling them.
+        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+    if image.mode == "F":
+        raise BadRow("floating-point pixels have no fixed range; save the image with 8 or 16 bits")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, background), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def squash(image: Image.Image, size: int, nearest: bool = False) -> np.ndarray:
+    """The one geometry of images and conditions: the whole picture, resized to a square."""
+    return np.asarray(image.resize((size, size), Image.Resampling.NEAREST if nearest else Image.Resampling.BICUBIC))
+
+
+def check_shape(label: tuple[int, int], picture: tuple[int, int]) -> None:
+    """A label must cover the picture: the same shape at any scale, or already squashed to a square."""
+    if label[0] != label[1] and abs(np.log(label[0] * picture[1] / (label[1] * picture[0]))) > 0.15:
+        raise BadLabel(f"its label is {label} but the upright picture is {picture}; rotate or crop them alike")
+
+
+def png(image: Image.Image) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def to_tensor(arrays: Sequence[np.ndarray] | np.ndarray, device: torch.device) -> Tensor:
+    """uint8 (H, W, 3) arrays to a channels-last (B, 3, H, W) batch in [0, 1]."""
+    batch = torch.from_numpy(np.stack(list(arrays)))
+    if device.type == "cuda":  # A copy from pinned memory does not wait for the GPU.
+        batch = batch.pin_memory().to(device, non_blocking=True)
+    return batch.permute(0, 3, 1, 2) / 255
+
+
+def truncate(maps: Tensor) -> list[np.ndarray]:
+    """(B, H, W) in [0, 1] to 8 bits by truncation, as the paper's protocol does."""
+    return list((255 * maps).clamp(0, 255).byte().cpu().numpy())

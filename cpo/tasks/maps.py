@@ -1,0 +1,152 @@
+"""Edges and depth. A label is a uint8 map, white for an edge or for what is near."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from cpo import hub, images
+from cpo.errors import UserError, require
+from cpo.tasks import edge_nets
+from cpo.tasks.base import Task, weighted_mean
+
+
+class Map(Task):
+    def grey(self, cell: Any, shape: tuple[int, int]) -> Image.Image:
+        image = images.decode(cell)
+        images.check_shape(image.size, shape)
+        return images.rgb(image, "black").convert("L")
+
+    def parse(self, cell: Any, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray | None]:
+        return images.squash(self.grey(cell, shape), self.size, self.discrete), None
+
+    def draw(self, label: np.ndarray) -> Image.Image:
+        return Image.fromarray(label)
+
+    def tensor(self, labels: list[np.ndarray]) -> Tensor:
+        """(B, 1, H, W) in [0, 1]."""
+        return images.to_tensor([label[..., None] for label in labels], self.device)
+
+
+class Canny(Map):
+    metric = "F1"
+    discrete = True
+    columns = ("control_canny",)
+
+    def load(self, name: str) -> Any:
+        """The detector is named by its two thresholds."""
+        from kornia.filters import Canny
+
+        try:
+            low, high = map(float, name.removeprefix("kornia:").split(","))
+            return Canny(low, high)
+        except Exception:
+            raise UserError(f"'{name}' is no Canny detector. Write its thresholds, as in kornia:0.1,0.2.") from None
+
+    def find(self, pictures: Tensor, model: Any) -> list[np.ndarray]:
+        return images.truncate(model(pictures)[1][:, 0])
+
+    def hashes(self) -> dict[str, str]:
+        return {}
+
+    def parse(self, cell: Any, shape: tuple[int, int]) -> tuple[np.ndarray, None]:
+        return np.uint8(255) * (super().parse(cell, shape)[0] > 127), None
+
+    def draw(self, label: np.ndarray) -> Image.Image:
+        return Image.fromarray(label > 0)
+
+    def reward(self, model: Any, estimates: Tensor, real: Tensor, labels: list[Any]) -> tuple[Tensor, Tensor]:
+        """Binary edges have no gradient, so compare the thinned gradient magnitudes."""
+        return model(estimates)[0], model(real)[0]
+
+    def compare(self, targets: list[np.ndarray], found: list[np.ndarray]) -> list[tuple[int, int]]:
+        count = np.count_nonzero
+        return [(2 * int(count(a & b)), int(count(a) + count(b))) for a, b in zip(targets, found, strict=True)]
+
+    def score(self, statistics: list[list[Any]], weights: np.ndarray) -> dict[str, np.ndarray]:
+        """Pixel-exact F1, pooled over a prompt's samples. Two empty maps agree perfectly."""
+        totals = (np.sum(samples, 0) for samples in statistics)
+        return {"score": weighted_mean([100 * both / edges if edges else 100 for both, edges in totals], weights)}
+
+
+class SoftEdges(Map):
+    metric = "MS-SSIM"
+    network: Any
+
+    def load(self, name: str) -> Any:
+        require(self.size >= 176 and self.size % 4 == 0, "MS-SSIM has five scales: use --resolution 176 or more.")
+        model = self.network()
+        try:
+            model.load_state_dict(hub.read_weights(name))
+        except RuntimeError:
+            raise UserError(f"'{name}' is not a {type(model).__name__} model. Check --detector and --judge.") from None
+        return model.to(self.device).eval().requires_grad_(False)
+
+    def find(self, pictures: Tensor, model: Any) -> list[np.ndarray]:
+        return images.truncate(model(pictures)[:, 0])
+
+    def reward(self, model: Any, estimates: Tensor, real: Tensor, labels: list[Any]) -> tuple[Tensor, Tensor]:
+        return model(estimates), self.tensor(labels)
+
+    def compare(self, targets: list[np.ndarray], found: list[np.ndarray]) -> list[float]:
+        from torchmetrics.functional.image import multiscale_structural_similarity_index_measure as ms_ssim
+
+        a, b = (self.tensor(maps).double() for maps in (found, targets))  # Variances cancel badly in float32.
+        return ms_ssim(a, b, data_range=1.0, reduction="none").reshape(-1).tolist()
+
+
+class Hed(SoftEdges):
+    columns = ("control_hed",)
+    network = edge_nets.Hed
+
+
+class Lineart(SoftEdges):
+    columns = ("control_lineart",)
+    network = edge_nets.Lineart
+
+    def caveats(self) -> list[str]:
+        return ["The released code inverts line maps in uint8, which wraps around and lowers its SSIM."]
+
+
+class Depth(Map):
+    metric = "RMSE"
+    higher_is_better = False
+    columns = ("control_depth", "depth")
+    redetect_winners = True
+
+    def load(self, name: str) -> Any:
+        import transformers
+
+        return hub.pretrained(transformers.DPTForDepthEstimation, name).to(self.device)
+
+    def depth(self, pictures: Tensor, model: Any) -> Tensor:
+        """(B, 1, h, w) at the model's own size."""
+        resized = F.interpolate(pictures, model.config.image_size, mode="bilinear", antialias=True)
+        return model(2 * resized - 1).predicted_depth[:, None]
+
+    def find(self, pictures: Tensor, model: Any) -> list[np.ndarray]:
+        levels = (255 * stretch(self.depth(pictures, model))).floor()
+        return list(F.interpolate(levels, self.size, mode="bilinear")[:, 0].round().byte().cpu().numpy())
+
+    def parse(self, cell: Any, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+        """The condition is the map as stored; the judge's target is stretched, as its own output is."""
+        stored = self.grey(cell, shape)
+        stretched = images.truncate(stretch(torch.tensor(np.asarray(stored))[None].float()))[0]
+        return images.squash(stored, self.size), images.squash(Image.fromarray(stretched), self.size, nearest=True)
+
+    def reward(self, model: Any, estimates: Tensor, real: Tensor, labels: list[Any]) -> tuple[Tensor, Tensor]:
+        found, wanted = F.interpolate(self.depth(estimates, model), self.size, mode="bilinear"), self.tensor(labels)
+        found, wanted = (x / x.amax((1, 2, 3), keepdim=True).clamp_min(1e-12) for x in (found, wanted))
+        return found, wanted
+
+    def compare(self, targets: list[np.ndarray], found: list[np.ndarray]) -> list[float]:
+        return [float(np.sqrt(np.square(a.astype(np.float32) - b).mean())) for a, b in zip(targets, found, strict=True)]
+
+
+def stretch(maps: Tensor) -> Tensor:
+    """Each map's minimum to 0 and its maximum to 1."""
+    maps = maps - maps.amin((-2, -1), keepdim=True)
+    return maps / maps.amax((-2, -1), keepdim=True).clamp_min(1e-12)

@@ -1,0 +1,138 @@
+"""Human pose: COCO keypoints, drawn as OpenPose skeletons."""
+
+import colorsys
+import json
+import math
+import os
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from cpo import hub, images
+from cpo.errors import BadLabel, require
+from cpo.tasks import keypoint_scores
+from cpo.tasks.base import Task
+from cpo.tasks.keypoint_scores import People
+
+VISIBLE, CONFIDENCE, NMS_IOU, YOLO_SIZE = 0.5, 0.25, 0.7, 640
+
+# OpenPose's 18 joints as COCO's; 17 is the neck, which COCO lacks.
+JOINTS = (0, 17, 6, 8, 10, 5, 7, 9, 12, 14, 16, 11, 13, 15, 2, 1, 4, 3)
+LIMBS = (
+    *((1, 2), (1, 5), (2, 3), (3, 4), (5, 6), (6, 7)),  # Arms.
+    *((1, 8), (8, 9), (9, 10), (1, 11), (11, 12), (12, 13)),  # Legs.
+    *((1, 0), (0, 14), (14, 16), (0, 15), (15, 17)),  # Head.
+)
+COLOURS = [tuple(round(255 * value) for value in colorsys.hsv_to_rgb(k / 18, 1, 1)) for k in range(18)]
+
+
+def import_yolo() -> Any:
+    """ultralytics with no analytics, pip installs or arbitrary unpickling, and its patches undone."""
+    os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_VERBOSE="0", ULTRALYTICS_SAFE_LOAD="1")
+    originals = Image.open, torch.save
+    from ultralytics import YOLO
+
+    Image.open, torch.save = originals
+    return YOLO
+
+
+class Pose(Task):
+    metric = "COCO keypoint AP"
+    ranking = "mean_oks"  # One image's AP has too few levels to order 20 candidates.
+    columns = ("pose", "keypoints")
+    libraries = ("ultralytics-opencv-headless",)
+
+    def load(self, name: str) -> Any:
+        """A file is a YOLO model; a folder is a KeypointNet."""
+        if (path := hub.locate(name)).is_dir():
+            from cpo.tasks.keypoint_net import KeypointNet
+
+            return hub.pretrained(KeypointNet, name).to(self.device)
+        model = import_yolo()(path)
+        require(model.task == "pose", f"'{name}' is a YOLO {model.task} model. Give a pose model.")
+        return model
+
+    def find(self, pictures: Tensor, model: Any) -> list[People]:
+        if hasattr(model, "keypoints"):
+            detections = [(joints[None], joints[None, :, 2].mean(1)) for joints in model.keypoints(pictures).cpu()]
+        else:  # ultralytics enlarges files to 640 px but leaves tensors as they are.
+            enlarged = F.interpolate(pictures, YOLO_SIZE, mode="bilinear").clamp(0, 1)
+            results = model.predict(enlarged, conf=CONFIDENCE, iou=NMS_IOU, device=self.device, verbose=False)
+            scale = torch.tensor([self.size / YOLO_SIZE, self.size / YOLO_SIZE, 1])
+            detections = [(r.keypoints.data.cpu().reshape(-1, 17, 3) * scale, r.boxes.conf.cpu()) for r in results]
+        found = []
+        for joints, confidence in detections:
+            keypoints = np.dstack([joints[..., :2].numpy(), joints[..., 2].numpy() > VISIBLE])
+            seen = keypoints[..., 2].any(1)
+            found.append(People(keypoints[seen], confidence.numpy()[seen]))
+        return found
+
+    def parse(self, cell: Any, shape: tuple[int, int]) -> tuple[People, None]:
+        records = None
+        if isinstance(cell, dict) and "people" in cell:  # From a COCO file, with areas and crowds.
+            if all(cell["size"]):
+                images.check_shape(cell["size"], shape)
+                shape = cell["size"]
+            records, cell = cell["people"], [person["keypoints"] for person in cell["people"]]
+        try:
+            keypoints = np.array(json.loads(cell) if isinstance(cell, str) else cell, float).reshape(-1, 17, 3)
+        except (ValueError, TypeError):
+            raise BadLabel(
+                f"'{self.column}' is not N x 17 x 3 keypoints, and a drawn skeleton can be neither redrawn nor scored. "
+                "Give keypoints, or --condition-column none to detect them"
+            ) from None
+        keypoints[..., 2] = keypoints[..., 2] > 0
+        keypoints[keypoints[..., 2] == 0] = 0
+        if not np.isfinite(keypoints).all() or 0 < keypoints[..., :2].max(initial=0) <= 1:
+            raise BadLabel("its keypoints are not in pixels. Give x and y in the upright picture's own pixels")
+        scale = self.size / np.array(shape)
+        keypoints[..., :2] *= scale
+        if records is None or not all("area" in person and "bbox" in person for person in records):
+            return People(keypoints[keypoints[..., 2].any(1)]), None
+        areas = [person["area"] * scale.prod() for person in records]
+        boxes = [person["bbox"] * np.tile(scale, 2) for person in records]
+        return People(keypoints, areas=areas, boxes=boxes, crowds=[p.get("iscrowd", 0) for p in records]), None
+
+    def draw(self, label: People) -> Image.Image:
+        import cv2
+
+        radius = max(1, round(self.size / 128))  # 4 px at 512.
+        necks = label.keypoints[:, 5:7].mean(1, keepdims=True)  # Visibility 1 only if both shoulders are visible.
+        people = np.concatenate([label.keypoints, necks], 1)[:, JOINTS].tolist()
+        discs = np.zeros((self.size, self.size, 3), np.uint8)
+        for person in people:
+            for (x, y, visible), colour in zip(person, COLOURS, strict=True):
+                if visible == 1:
+                    cv2.circle(discs, (int(x), int(y)), radius, colour, -1)
+        limbs = discs.copy()
+        for person in people:
+            for (a, b), colour in zip(LIMBS, COLOURS, strict=False):
+                (x1, y1, visible1), (x2, y2, visible2) = person[a], person[b]
+                if visible1 == visible2 == 1:
+                    centre, half_length = (int((x1 + x2) / 2), int((y1 + y2) / 2)), math.hypot(x1 - x2, y1 - y2) / 2
+                    angle = math.degrees(math.atan2(y1 - y2, x1 - x2))
+                    outline = cv2.ellipse2Poly(centre, (int(half_length), radius), int(angle), 0, 360, 1)
+                    cv2.fillConvexPoly(limbs, np.asarray(outline), colour)
+        return Image.fromarray(cv2.addWeighted(discs, 0.4, limbs, 0.6, 0))
+
+    def usable(self, label: People, target: People) -> bool:
+        return bool(label.keypoints[..., 2].any())
+
+    def compare(self, targets: list[People], found: list[People]) -> list[keypoint_scores.Matches]:
+        return [keypoint_scores.match(truth, people) for truth, people in zip(targets, found, strict=True)]
+
+    def score(self, statistics: list[list[Any]], weights: np.ndarray) -> dict[str, np.ndarray]:
+        return keypoint_scores.score(statistics, weights)
+
+    def protocol(self) -> dict[str, Any]:
+        return {"joint_threshold": VISIBLE, "yolo": {"confidence": CONFIDENCE, "nms": NMS_IOU, "size": YOLO_SIZE}}
+
+    def caveats(self) -> list[str]:
+        return [
+            "The paper's mAP is a lenient recall: compare it with paper_map, not with COCO AP.",
+            "The paper names YOLO11 as its judge, but its released code scores with DEKR.",
+        ]

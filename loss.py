@@ -1,0 +1,157 @@
+"""The paper's equations, one small function each, and the experiment on their variance.
+
+    python loss.py
+
+Losses take and return tensors of shape (B,), one value for each example. With
+e(c) = ‖ε − ε_*(x_t, c, t)‖², Eq. 8 defines
+
+    α = β T ω,    d_θ = e_θ(c^w) − e_θ(c^l),    d_ref = e_ref(c^w) − e_ref(c^l).
+
+DPO has the same d, over two images x^w, x^l and one condition.
+"""
+
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+if TYPE_CHECKING:  # Importing the equations needs only torch.
+    from cpo import variance
+    from cpo.batches import Batch
+
+
+def denoising_error(epsilon: Tensor, prediction: Tensor) -> Tensor:
+    """‖ε − ε_θ‖², as a mean over each example: Table 9's margins are on that scale. (B, ...) to (B,)."""
+    return (epsilon.float() - prediction.float()).square().flatten(1).mean(1)
+
+
+def difference(winner_error: Tensor, loser_error: Tensor) -> Tensor:
+    """Eq. 8:  d = e(winner) − e(loser). Negative where the model prefers the winner."""
+    return winner_error - loser_error
+
+
+def dpo_loss(d_theta: Tensor, d_ref: Tensor, alpha: float) -> Tensor:
+    """Eq. 5, and Eq. 7 when d compares conditions:  L = −log σ(−α (d_θ − d_ref))."""
+    return -F.logsigmoid(-alpha * (d_theta - d_ref))
+
+
+def dpo_gradient(d_theta: Tensor, d_ref: Tensor, alpha: float) -> Tensor:
+    """Eq. 9:  ∇_θ L = α σ(α (d_θ − d_ref)) ∇_θ d_θ. Returns the factor before ∇_θ d_θ."""
+    return alpha * cpo_weight(d_theta, d_ref, alpha)
+
+
+def cpo_weight(d_theta: Tensor, d_ref: Tensor, alpha: float) -> Tensor:
+    """Eq. 10:  λ_CPO = sg(σ(α (d_θ − d_ref))).
+
+    The paper prints it without σ. That is 0 at the start, and Eq. 9 and the authors' code both have σ.
+    """
+    return torch.sigmoid(alpha * (d_theta - d_ref)).detach()
+
+
+def hinge(d_theta: Tensor, margin: float | None) -> Tensor:
+    """Eq. 10:  max(d_θ + m, 0). With no margin (Table 7), d_θ itself."""
+    return d_theta if margin is None else F.relu(d_theta + margin)
+
+
+def cpo_loss(d_theta: Tensor, d_ref: Tensor, alpha: float, margin: float | None) -> Tensor:
+    """Eq. 10:  L_CPO = λ_CPO · max(d_θ + m, 0)."""
+    return cpo_weight(d_theta, d_ref, alpha) * hinge(d_theta, margin)
+
+
+def total_loss(cpo: Tensor, pretrain: Tensor, reg_weight: float) -> Tensor:
+    """Eq. 11:  L_total = L_CPO + λ L_pretrain, where L_pretrain = e_θ(c^w) at a fresh t' and ε'."""
+    return cpo + reg_weight * pretrain
+
+
+def reversed_hinge(d_theta: Tensor, d_ref: Tensor, alpha: float, margin: float | None) -> Tensor:
+    """Only in the authors' code, which mixes it into Eq. 10:  (1 − λ_CPO) · max(m − d_θ, 0)."""
+    return (1 - cpo_weight(d_theta, d_ref, alpha)) * hinge(-d_theta, margin)
+
+
+# ControlNet++ (Li et al., 2024)
+
+
+def consistency_loss(found: Tensor, wanted: Tensor) -> Tensor:
+    """Table 2 of its supplement: squared error for edges and depth, cross-entropy for classes.
+
+    Maps are (B, 1, H, W). Classes are logits (B, C, H, W) against integers (B, H, W), −1 where unlabelled.
+    """
+    if wanted.is_floating_point():
+        return denoising_error(wanted, found)
+    entropy = F.cross_entropy(found.float(), wanted, ignore_index=-1, reduction="none")
+    return entropy.sum((1, 2)) / (wanted >= 0).sum((1, 2)).clamp_min(1)
+
+
+def controlnet_plus_plus_loss(pretrain: Tensor, consistency: Tensor, weight: float) -> Tensor:
+    """L = L_pretrain + λ L_consistency."""
+    return pretrain + weight * consistency
+
+
+def one_step_estimate(x_t: Tensor, prediction: Tensor, signal: Tensor, sigma: Tensor) -> Tensor:
+    """Eq. 2 of its supplement:  x0' = (x_t − √(1 − ᾱ_t) ε_θ) / √ᾱ_t, with signal = √ᾱ_t and sigma = √(1 − ᾱ_t)."""
+    return (x_t - sigma * prediction) / signal
+
+
+# Appendix C
+
+
+def score_variance(g: Tensor, v_ctrl: Tensor, v_nuis: Tensor, v_cross: Tensor) -> Tensor:
+    """Eqs. 25 and 26:  Var[Δs] = gᵀ (V_ctrl + V_nuis + 2 V_cross) g. Eq. 27 is the case V_nuis = V_cross = 0."""
+    return g @ (v_ctrl + v_nuis + 2 * v_cross) @ g
+
+
+def linear_gaussian(strength: float, correlation: float, seed: int = 0, samples: int = 100_000) -> dict[str, float]:
+    """A score that is linear in its input makes Eq. 20 exact. Returns Var[Δs] by Eq. 25 and by sampling.
+
+    Δ_nuis is `strength` times as large as Δ_ctrl. DPO's variance falls below CPO's, which the
+    proof overlooks, when 0 < strength < −2 correlation.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    g, mixing = torch.randn(8, generator=generator), torch.randn(8, 8, generator=generator)
+    g /= (g @ mixing).norm()  # So that Eq. 27 gives 1.
+    v_ctrl = mixing @ mixing.T
+    control, independent = torch.randn(2, samples, 8, generator=generator) @ mixing.T
+    nuisance = strength * (correlation * control + (1 - correlation**2) ** 0.5 * independent)
+    return {
+        "strength": strength,
+        "correlation": correlation,
+        "closed_form": score_variance(g, v_ctrl, strength**2 * v_ctrl, strength * correlation * v_ctrl).item(),
+        "monte_carlo": ((control + nuisance) @ g).var().item(),
+    }
+
+
+def experiment(s: "variance.Settings") -> None:
+    """Appendix C measured three ways: in the linear model, on curated pairs, and on drawn pairs."""
+    from cpo import distributed, plots, runs, variance, variance_report
+    from cpo.backbones import BACKBONES
+
+    with distributed.start(s) as world, runs.Run("loss", s, world, work=["variance.json"], free=()) as run:
+        pairs, scenes = variance.read_data(s, world)
+        backbone = BACKBONES[s.backbone](s, world.device)
+        net = backbone.load_controlnet(s.controlnet, trainable=True)
+        run.record()
+
+        def d(batch: "Batch") -> Tensor:
+            """Eq. 8 for either method: the pair differs in its images (DPO) or in its conditions (CPO)."""
+            errors = []
+            for side in (0, -1):
+                x0 = backbone.encode(batch.images[side], batch.vae_noise)
+                x_t = backbone.noisy(x0, batch.noise[0], batch.t[0], batch.text)
+                prediction = backbone.predict(net, x_t, backbone.hint(net, batch.conditions[side]))
+                errors.append(denoising_error(x_t.target, prediction))
+            return difference(*errors)
+
+        measured = {method: variance.measure(d, net, curations, backbone, s) for method, curations in pairs.items()}
+        results = variance.compare(measured, s.seed) | {"examples": len(pairs["cpo"][0])}
+        results["linear"] = [linear_gaussian(i / 4, rho, s.seed) for rho in (-0.75, 0.0, 0.5) for i in range(9)]
+        results["sweep"] = variance.sweep(d, scenes, backbone, s.sweep_examples)
+        runs.write_json(run.folder / "variance.json", results)
+        plots.save(variance_report.figure(results), run.folder / "variance.png")
+        print(f"{variance_report.text(results)}\n\nWrote variance.json and variance.png to {run.folder}")
+
+
+if __name__ == "__main__":
+    from cpo import cli, variance
+
+    cli.run(experiment, variance.read_flags)
