@@ -1,0 +1,101 @@
+import importlib
+import json
+import multiprocessing
+import os
+import shlex
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from cpo import cli
+from cpo.data.examples import Data
+from cpo.settings import common
+
+ROOT = Path(__file__).parents[1]
+CPU = torch.device("cpu")
+
+
+def settings(stage, flags):
+    return importlib.import_module(stage).read_flags(shlex.split(flags))
+
+
+def run(stage, flags, out="out"):
+    """Run a stage in this process."""
+    importlib.import_module(stage).main(settings(stage, f"{flags} --out {out} --device cpu"))
+    return Path(out)
+
+
+def command(*words, **options):
+    """Run Python in a process of its own."""
+    return subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, timeout=600, **options)
+
+
+def child(stage, flags, folder, environment, prepare):
+    os.chdir(folder)
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    if prepare:
+        prepare()
+    module = importlib.import_module(stage)
+    cli.run(module.main, lambda: settings(stage, f"{flags} --device cpu"))
+
+
+def spawn(stage, flags, processes=1, prepare=None):
+    """Start a stage as torchrun would, but forked from a server that has done the slow imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["preload"])
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    shared = {"WORLD_SIZE": str(processes), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    arguments = [(stage, flags, os.getcwd(), shared | {"RANK": str(rank)}, prepare) for rank in range(processes)]
+    children = [context.Process(target=child, args=one, daemon=True) for one in arguments]
+    for process in children:
+        process.start()
+    return children
+
+
+def wait(children):
+    for process in children:
+        process.join(300)
+    return [process.exitcode for process in children]
+
+
+def finish(stage, flags, out, processes=1):
+    assert wait(spawn(stage, f"{flags} --out {out}", processes)) == [0] * processes
+    return Path(out)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def data(source, task="canny", kinds=("images",), split="train", **changes):
+    return Data(common(task, data=str(source), **{"resolution": 64} | changes), CPU, split, kinds)
+
+
+def lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def results(folder):
+    return json.loads(Path(folder, "results.json").read_text())
+
+
+def weights(folder):
+    return load_file(Path(folder, "controlnet/diffusion_pytorch_model.safetensors"))
+
+
+def same_weights(a, b):
+    a, b = weights(a), weights(b)
+    return a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
+
+
+def rows(folder):
+    import pyarrow.parquet as pq
+
+    return [row for path in sorted(Path(folder).glob("*.parquet")) for row in pq.read_table(path).to_pylist()]
