@@ -193,7 +193,7 @@ DIFFUSION_DPO = {"lr": 2048 * 1e-8, "batch_size": 2048, "steps": 2000, "warmup":
 OBJECTIVES = {
     "cpo": Objective(cpo, ("triplets",), True, 3, {}),
     "dpo": Objective(dpo, ("pairs",), True, 2, DIFFUSION_DPO | {"save_every": 100, "val_every": 100}),
-    "reward": Objective(reward, ("images",), False, 5, PLAIN | {"steps": 10_000}),
+    "reward": Objective(reward, ("images",), False, 5, PLAIN | {"steps": 10_000, "ema": True}),
     "diffusion": Objective(diffusion, ("images", "triplets"), False, 1, PLAIN | {"steps": 20_000}),
 }
 
@@ -250,7 +250,7 @@ def fit(s: Settings, world: World, run: runs.Run) -> None:
     data = Data(s, world.device, "train", objective.data)
     world.say(f"Training on {data.describe()}")
     data.probe()
-    held_out = None if s.val_data == "none" else data.other(s.val_data, "validation", s.val_limit)
+    held_out = None if s.val_data == "none" else data.held_out(s.val_data, s.val_limit)
     run.record(data_fingerprint=data.source.fingerprint, controlnet_sha256=hub.sha256(s.controlnet))
 
     done, checkpoint = max(checkpoints.existing(out), default=(0, None))

@@ -13,8 +13,7 @@ import sys
 from pathlib import Path
 from typing import Any, Literal
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import tyro
 
@@ -24,10 +23,15 @@ import loss
 import train
 from cpo import runs, variance
 from cpo.miniature import DETECTORS
+from cpo.report import markdown_table, number
 
+RESULTS = Path(__file__).resolve().parents[1] / "notebooks/results"
 GENERATIONS = 2048  # What curation may spend: 2,048 triplets, or 102 best-of-20 pairs.
 STEPS, CHECKPOINTS = 200, 5
 FID_ALLOWANCE = 2.0  # A trial may be chosen only if its FID is at most this many times the start's.
+KEYS = {"pose": "mean_oks", "ade20k": "score", "canny": "score"}  # Pose AP is too near 100 to choose by.
+NAMES = {"start": "start", "diffusion": "diffusion only", "reward": "ControlNet++", "dpo": "DPO", "cpo": "CPO"}
+NAMES["mirrored"] = "CPO, mirrored"
 
 
 def grid(**values: list[float]) -> list[dict[str, float]]:
@@ -45,7 +49,7 @@ TRIALS = {
 class Study:
     def __init__(self, task: str, work: Path) -> None:
         self.task, self.work = task, work / task
-        self.key = "mean_oks" if task == "pose" else "score"  # Pose AP is too near 100 to choose by.
+        self.key = KEYS[task]
         self.methods = [name for name in TRIALS if (name, task) != ("reward", "pose")]
 
     def run(self, stage: Any, name: str, product: str, flags: str) -> Path:
@@ -125,9 +129,9 @@ class Study:
         table_7 = {"{} {}".format(*next(iter(change.items()))): self.tune("cpo", cpo | change, 0) for change in changes}
 
         more = {"cpo": (latest := final["cpo"])}
-        for number in (2, 3):  # Curate again with the tuned model, which also becomes the reference.
-            data = self.pairs("cpo", 10 + number, flags=f"--controlnet '{latest}'", name="-round")
-            more[f"cpo, {number} rounds"] = latest = self.tune("cpo", cpo, 0, data, latest)
+        for rounds in (2, 3):  # Curate again with the tuned model, which also becomes the reference.
+            data = self.pairs("cpo", 10 + rounds, flags=f"--controlnet '{latest}'", name="-round")
+            more[f"cpo, {rounds} rounds"] = latest = self.tune("cpo", cpo, 0, data, latest)
         more["dpo, 5 times the generations"] = self.tune("dpo", chosen["dpo"], 0, self.pairs("dpo", 0, 5 * GENERATIONS))
         return {
             "checkpoints": self.score("checkpoints", start | checkpoints),
@@ -137,15 +141,43 @@ class Study:
         }
 
 
+def cells(row: dict[str, Any], key: str) -> list[str]:
+    reduction = "error_reduction" if key == "score" else f"{key}_error_reduction"
+    return [f"{row[key]:.2f}", number(row[reduction], row[f"{reduction}_ci"])]
+
+
+def main_table(results: dict[str, Any]) -> str:
+    """Pose AP, which is near its ceiling, is in `pose_table`."""
+    rows = [
+        [f"{task}, seed {seed}", NAMES[row["controlnet"]], *cells(row, KEYS[task]), f"{row['fid']:.2f}"]
+        for task, result in results.items()
+        for seed, table in enumerate(result["seeds"])
+        for row in table["rows"]
+    ]
+    return markdown_table(["task", "method", "mean OKS, mIoU or F1", "error reduction, %", "miniature FID"], rows)
+
+
+def pose_table(table: dict[str, Any]) -> str:
+    rows = [
+        [
+            NAMES.get(row["controlnet"], row["controlnet"]),
+            *cells(row, "score"),
+            *cells(row, "mean_oks"),
+            f"{row['fid']:.2f}",
+        ]
+        for row in table["rows"]
+    ]
+    return markdown_table(
+        ["", "COCO AP", "error reduction, %", "mean OKS", "error reduction, %", "miniature FID"], rows
+    )
+
+
 def main(task: Literal["all", "pose", "ade20k", "canny"] = "all", work: Path = Path("runs/study")) -> None:
-    """Write notebooks/results/TASK.json."""
+    """Write notebooks/results/TASK.json and print its main table."""
     for name in DETECTORS if task == "all" else [task]:
-        results = json.dumps(Study(name, work).everything())
-        runs.write_json(ROOT / f"notebooks/results/{name}.json", json.loads(results, parse_float=five_digits))
-
-
-def five_digits(number: str) -> float:
-    return float(f"{float(number):.5g}")
+        results = json.loads(json.dumps(Study(name, work).everything()), parse_float=lambda x: float(f"{float(x):.5g}"))
+        runs.write(RESULTS / f"{name}.json", json.dumps(results) + "\n")
+        print(main_table({name: results}))
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ def save(out: Path, step: int, backbone: Backbone, optimizer: Optimizer, keep: i
         backbone.save_controlnet(optimizer.net, optimizer.result(), hidden / "controlnet")
         state = io.BytesIO()  # torch.save to a file would hide a full disk's error number.
         torch.save(optimizer.state_dict(), state)
-        runs.write(hidden / "state.pt", state.getvalue())
+        runs.write(hidden / "state.pt", state.getbuffer())
         hidden.rename(out / f"checkpoint-{step}")
     finally:
         shutil.rmtree(hidden, ignore_errors=True)

@@ -109,6 +109,7 @@ def pretrained(kind: Any, name: str, dtype: torch.dtype = torch.float32) -> Any:
     import transformers
 
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()  # Its loading report would repeat the check below.
     model, info = kind.from_pretrained(model_folder(name), dtype=dtype, output_loading_info=True)
     missing = sorted(key for key in info["missing_keys"] if not any(part in key for part in NEVER_USED))
     require(not missing, f"'{name}' lacks weights that {type(model).__name__} needs, such as {missing[:1]}.")

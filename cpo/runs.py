@@ -25,7 +25,7 @@ MAY_GROW = ("limit", "steps", "samples")
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a temporary path, and move it to `path` once it is safely on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{path.name}")
+    partial = path.with_name(f".{path.name}.partial")
     try:
         yield partial
         with partial.open("rb+") as file:
@@ -35,7 +35,7 @@ def atomic(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def write(path: Path, content: str | bytes) -> None:
+def write(path: Path, content: str | bytes | memoryview) -> None:
     with atomic(path) as partial:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
 

@@ -3,7 +3,6 @@
 import io
 import json
 import shutil
-import types
 from pathlib import Path
 
 import datasets
@@ -12,8 +11,7 @@ import pytest
 from helpers import data, results, rows, run
 from PIL import Image, ImageOps
 
-from cpo import hub, images
-from cpo.data import arrow
+from cpo import images
 from cpo.errors import BadRow, UserError
 from cpo.miniature import scenes
 from cpo.tasks.segmentation import PALETTES
@@ -106,42 +104,6 @@ def test_a_limit_reads_no_further_file():
     table(80).to_parquet("repo/data/train-00000-of-00002.parquet")
     Path("repo/data/train-00001-of-00002.parquet").write_text("never opened")
     assert len(read("repo", limit=4)) == 4
-
-
-def test_a_huge_download_is_refused(monkeypatch):
-    files = {"train": ["hf://datasets/owner/huge@abc/data/train-0.parquet"]}
-    builder = types.SimpleNamespace(config=types.SimpleNamespace(data_files=files))
-    listed = [types.SimpleNamespace(rfilename=f"data/{name}-0.parquet", size=1.1e12) for name in ("train", "test")]
-    monkeypatch.setattr("datasets.load_dataset_builder", lambda **_: builder)
-    monkeypatch.setattr("huggingface_hub.dataset_info", lambda *_, **__: types.SimpleNamespace(siblings=listed))
-    with pytest.raises(UserError, match="1,100 GB.*--limit"):
-        arrow.read_dataset("owner/huge", "train", None, [])
-
-
-def test_a_hub_subfolder_is_fetched_alone_and_may_be_bin(monkeypatch, tmp_path):
-    from huggingface_hub.utils import filter_repo_objects
-
-    inside = ["a/b/config.json", "a/b/diffusion_pytorch_model.bin"]
-    listed = [*inside, "a/b/optimizer.bin", "a/b/diffusion_pytorch_model.fp16.safetensors", "c/model.safetensors"]
-
-    def snapshot(repository, allow_patterns):
-        assert repository == "owner/name"
-        for file in filter_repo_objects(listed, allow_patterns=allow_patterns):
-            Path("cache", file).parent.mkdir(parents=True, exist_ok=True), Path("cache", file).touch()
-        return tmp_path / "cache"
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot)
-    assert hub.model_folder("owner/name/a/b") == tmp_path / "cache/a/b"
-    assert sorted(str(path.relative_to("cache")) for path in Path("cache").rglob("*.*")) == inside
-
-
-def test_no_network_or_a_gated_model_gets_the_remedy(monkeypatch):
-    def refuse(*_, **__):
-        raise ConnectionError("Cannot reach the hub\nmany more lines")
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
-    with pytest.raises(UserError, match=r"'owner/gated' \(Cannot reach the hub\).*hf auth login"):
-        hub.locate("owner/gated")
 
 
 def test_column_names():

@@ -3,6 +3,7 @@
 import importlib.metadata
 import io
 import json
+import re
 import sys
 import types
 
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import data, lines, results, rows, run, settings
+from helpers import ROOT, data, lines, results, rows, run, settings
 from PIL import Image
 
 import train
@@ -227,3 +228,13 @@ def test_palettes_and_numberings_match_the_published_ones(real):
 def test_a_model_with_missing_weights_is_refused(model):
     with pytest.raises(UserError, match="lacks weights"):
         hub.pretrained(transformers.Dinov2ForImageClassification, str(model("dinov2")))
+
+
+def test_the_docs_new_task(model, monkeypatch):
+    monkeypatch.setitem(TASKS, "brightness", None)
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)[1], {})
+    flags = flags_for(model, "brightness")
+    run("curate", f"{flags} --data scenes-2:train", "pairs")
+    run("train", f"{flags} --data pairs --steps 1 --batch-size 2 --lr 1e-3 --val-data none")
+    found = results(run("evaluate", f"{flags} --data scenes-2:test --clip-model none --fid-model none", "scores"))
+    assert found["oracle"] == 0 < found["rows"][0]["score"]

@@ -200,10 +200,15 @@ class Data:
     def groups(self, size: int) -> list[range]:
         return [range(start, min(start + size, self.count)) for start in range(0, self.count, size)]
 
-    def other(self, name: str, split: str, limit: int | None) -> "Data":
-        """Source images from elsewhere, read with those of our column names that they have."""
+    def held_out(self, name: str, limit: int) -> "Data":
+        """Validation images, read with those of our column names that they have."""
         s = replace(self.s, data=name, limit=limit, image_dir="", caption_file="")
-        columns = [column.lower() for column in open_source(name, split, limit, s).columns]
-        flags = ("image_column", "prompt_column", "condition_column")
-        absent: dict[str, Any] = {flag: "" for flag in flags if getattr(s, flag).lower() not in columns}
-        return Data(replace(s, **absent), self.device, split)
+        try:
+            columns = ["none", *(column.lower() for column in open_source(name, "validation", limit, s).columns)]
+            flags = ("image_column", "prompt_column", "condition_column")
+            absent: dict[str, Any] = {flag: "" for flag in flags if getattr(s, flag).lower() not in columns}
+            data = Data(replace(s, **absent), self.device, "validation")
+            data.probe()
+        except UserError as error:
+            raise UserError(f"{error} This is --val-data; `--val-data none` trains without it.") from None
+        return data

@@ -13,7 +13,7 @@ DETECTORS = {
     "canny": {},
 }
 
-TRAINING = {"steps": 200, "batch_size": 16, "lr": 1e-4, "warmup": 0, "save_every": 100, "val_every": 100}
+TRAINING = {"steps": 200, "batch_size": 16, "lr": 1e-4, "warmup": 0, "ema": False, "save_every": 100, "val_every": 100}
 
 # The best of the study's trials on the tuning split. The miniature's d is far larger than SD1.5's, hence beta and m.
 TUNED: dict[tuple[str, str], dict[str, float]] = {
