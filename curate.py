@@ -141,6 +141,8 @@ def curate(s: Settings, data: Data, models: Models, world: World) -> None:
     objective = OBJECTIVES[s.objective]
     stretches = list(enumerate(data.groups(s.shard_size)))[world.rank :: world.size]
     redetect = data.task.redetect_winners and s.objective == "cpo"
+    if redetect and data.task.column:
+        world.say("The stored conditions are replaced by the detector's, so that winners and losers look alike.")
     bar = tqdm(desc="curating", total=sum(len(rows) for _, rows in stretches), disable=world.rank > 0, mininterval=2)
     with bar, ThreadPoolExecutor(4) as pool:
         for number, stretch in stretches:

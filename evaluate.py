@@ -138,9 +138,8 @@ def summarise(measured: list[Any], methods: list[Method], task: Task, seed: int)
         baseline = baselines.setdefault(methods[0].cfg if method.cfg is None else method.cfg, scores)
         row = {"controlnet": method.name, "cfg": method.cfg, "images": n * len(measured[0][i])}
         for key, values in scores.items():
-            reduction = "error_reduction" if key == "score" else f"{key}_error_reduction"
             row |= with_interval(key, values)
-            row |= with_interval(reduction, error_reduction(values, baseline[key], oracle[key]))
+            row |= with_interval(report.reduction_of(key), error_reduction(values, baseline[key], oracle[key]))
         row["fid"] = row["clip"] = None
         if "features" in has and n > 1:  # As in the paper: the mean of one FID for each sample index.
             real, made = np.array(column(0, "features"))[:, 0], np.array(column(i, "features"))

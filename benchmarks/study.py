@@ -23,7 +23,7 @@ import loss
 import train
 from cpo import runs, variance
 from cpo.miniature import DETECTORS
-from cpo.report import markdown_table, number
+from cpo.report import markdown_table, number, reduction_of
 
 RESULTS = Path(__file__).resolve().parents[1] / "notebooks/results"
 GENERATIONS = 2048  # What curation may spend: 2,048 triplets, or 102 best-of-20 pairs.
@@ -40,7 +40,7 @@ def grid(**values: list[float]) -> list[dict[str, float]]:
 
 TRIALS = {
     "cpo": grid(lr=[1e-4, 3e-4], beta=[100, 500, 2500], margin=[0.1], reg_weight=[0.05]),
-    "dpo": grid(lr=[1e-4, 3e-4], beta=[100, 500, 2500]),
+    "dpo": grid(lr=[3e-5, 1e-4], beta=[100, 500, 2500]),  # At 3e-4 it ruins the images.
     "reward": grid(lr=[1e-4, 3e-4], reward_weight=[0.5, 5, 50]),
     "diffusion": grid(lr=[3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3]),
 }
@@ -142,8 +142,7 @@ class Study:
 
 
 def cells(row: dict[str, Any], key: str) -> list[str]:
-    reduction = "error_reduction" if key == "score" else f"{key}_error_reduction"
-    return [f"{row[key]:.2f}", number(row[reduction], row[f"{reduction}_ci"])]
+    return [f"{row[key]:.2f}", number(row, reduction_of(key))]
 
 
 def main_table(results: dict[str, Any]) -> str:

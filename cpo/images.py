@@ -14,7 +14,8 @@ from cpo.errors import BadLabel, BadRow
 
 MAX_PIXELS = 80_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif")
+SUFFIXES: tuple[str, ...] = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif")
+SUFFIXES += (".heic", ".heif")  # Pillow cannot read these, but they must be reported rather than passed over.
 
 
 def file_bytes(cell: Any) -> bytes:
@@ -24,11 +25,10 @@ def file_bytes(cell: Any) -> bytes:
     if isinstance(cell, Image.Image):
         return png(cell)
     if isinstance(cell, str | Path):
-        import fsspec
+        from huggingface_hub import HfFileSystem
 
-        try:
-            filesystem, path = fsspec.url_to_fs(str(cell))
-            return bytes(filesystem.cat_file(path) if "://" in str(cell) else Path(cell).read_bytes())
+        try:  # A streamed hub dataset may name its own files. No other address is ever fetched.
+            return HfFileSystem().cat_file(cell) if str(cell).startswith("hf://") else Path(cell).read_bytes()
         except OSError as error:
             raise BadRow(f"cannot read {cell}: {error.strerror or error}") from error
     if not isinstance(cell, bytes):

@@ -15,6 +15,11 @@ def paper_rows(task: str) -> list[dict[str, str]]:
     return [row for row in csv.DictReader(PAPER.read_text().splitlines()) if row["task"] == task]
 
 
+def reduction_of(score: str) -> str:
+    """The key of a score's error reduction."""
+    return "error_reduction" if score == "score" else f"{score}_error_reduction"
+
+
 def label(name: str, cfg: float | None) -> str:
     return name if cfg is None else f"{name}, CFG {cfg:g}"
 
@@ -31,25 +36,27 @@ def markdown_table(header: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
 
 
-def number(value: float | None, interval: list[float] | None = None) -> str:
+def number(row: dict[str, Any], key: str) -> str:
+    """A value with its interval, if it has one."""
+    value, interval = row[key], row.get(f"{key}_ci")
     if value is None:
         return "-"
-    digits = 4 if 0 < abs(value) <= 1 else 1 if interval else 2
+    digits = 1 if key.endswith("error_reduction") else 4 if 0 < abs(value) <= 1 and key != "fid" else 2
     return f"{value:.{digits}f}" + (f" ({interval[0]:.{digits}f} to {interval[1]:.{digits}f})" if interval else "")
 
 
 def table(results: dict[str, Any], text: Callable[[str], str] = str) -> str:
     """One table for the main score, and one for each further score of the task."""
     tables = []
-    for key, oracle in results["oracles"].items():
+    for key in results["oracles"]:
         extras = ["fid", "clip"] * (key == "score")
-        columns = [key, "error_reduction" if extras else f"{key}_error_reduction", *extras]
+        columns = [key, reduction_of(key), *extras]
         header = ["model", results["protocol"]["metric"] if extras else key, "error reduction, %", "FID", "CLIP"]
         rows = [
-            [text(label(row["controlnet"], row["cfg"])), *(number(row[c], row.get(f"{c}_ci")) for c in columns)]
+            [text(label(row["controlnet"], row["cfg"])), *(number(row, column) for column in columns)]
             for row in results["rows"]
         ]
-        rows.append(["oracle (real images)", number(oracle), *["-"] * (len(columns) - 1)])
+        rows.append(["oracle (real images)", number(results["oracles"], key), *["-"] * (len(columns) - 1)])
         tables.append(markdown_table(header[: len(columns) + 1], rows))
     return "\n\n".join(tables)
 

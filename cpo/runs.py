@@ -46,14 +46,11 @@ def write_json(path: Path, value: object) -> None:
 
 def read_settings(folder: Path) -> dict[str, Any]:
     """What a stage recorded in this folder; empty if none did."""
-    path = folder / "settings.json"
-    if not path.exists():
-        return {}
     try:
-        saved = json.loads(path.read_bytes())
+        saved = json.loads((folder / "settings.json").read_bytes())
         version, _ = saved["format"], saved["stage"]
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{path} was not written by this project. Choose another folder.") from None
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return {}
     require(version <= FORMAT, f"{folder} has format {version}, from a newer release. Upgrade to read it.")
     return dict(saved)
 
@@ -96,7 +93,8 @@ class Run:
         saved = read_settings(self.folder)
         stage = saved.get("stage", self.settings["stage"])
         require(stage == self.settings["stage"], f"{self.folder} belongs to {stage}.py. Choose another --out.")
-        found = next((path for pattern in self.work for path in self.folder.glob(pattern)), None)
+        patterns = self.work if saved else [*self.work, "settings.json"]
+        found = next((path for pattern in patterns for path in self.folder.glob(pattern)), None)
         if found is None:
             return
         require(saved, f"{found} was not written by this stage and would be overwritten. Choose another --out.")

@@ -120,7 +120,8 @@ def statistics(d: np.ndarray, t: np.ndarray, gram: np.ndarray, groups: np.ndarra
     if len(d) > 1:  # Only the pair changes between curations: the setting of Appendix C.
         values["variance_fixed"] = d.var(0, ddof=1).mean()
     for low in range(0, 1000, 200):
-        values[f"variance_t{low}"] = d[:, (low <= t) & (t < low + 200)].var()
+        if (inside := (low <= t) & (t < low + 200)).sum() > 1:
+            values[f"variance_t{low}"] = d[:, inside].var()
     # Different groups are independent, so their inner product estimates ‖E∇d‖² without bias.
     signal = gram.mean((0, 2))[np.ix_(groups, groups)][groups[:, None] != groups].mean()
     noise = GROUP * (np.einsum("kgkg->kg", gram)[:, groups].mean() - signal)
@@ -141,7 +142,7 @@ def compare(measured: dict[str, tuple[Any, ...]], seed: int) -> dict[str, Any]:
     samples["difference"] = [{key: dpo[key] - cpo[key] for key in cpo if key in dpo} for cpo, dpo in pairs]
     return {
         name: {key: float(value) for key, value in first.items()}
-        | {f"{key}_ci": interval([one[key] for one in rest]) for key in first}
+        | {f"{key}_ci": interval([one.get(key, np.nan) for one in rest]) for key in first}
         for name, (first, *rest) in samples.items()
     }
 

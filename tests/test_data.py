@@ -42,6 +42,15 @@ def test_a_folder_with_litter_and_awkward_names():
     assert prompts("in") == {"a.JPG": "NA", "a.png": "007", "sub dir/café 1.jpeg": "un café", "train/b.v2.png": ""}
 
 
+def test_a_users_own_settings_file_hides_nothing():
+    save("in/camera/a.png"), save("in/runs/ours/preview.png")
+    Path("in/settings.json").write_text("[]"), Path("in/camera/settings.json").write_text('{"format": "raw"}')
+    Path("in/runs/ours/settings.json").write_text('{"format": 1, "stage": "curate"}')
+    assert list(prompts("in")) == ["camera/a.png"]
+    with pytest.raises(UserError, match="settings.json was not written by this stage"):
+        run("curate", "--tiny", "in")
+
+
 def test_split_folders_are_kept_apart():
     save("in/train/a.png"), save("in/val/b.png")
     assert list(prompts("in")) == ["a.png"] and list(prompts("in", split="validation")) == ["b.png"]

@@ -42,7 +42,7 @@ def test_known_keypoint_ap(real):
 
 
 def figure(index):
-    return scenes.scene("test", index)["pose"]
+    return scenes.scene("test", index)["keypoints"]
 
 
 @pytest.mark.parametrize("seed", range(3))

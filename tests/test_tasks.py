@@ -62,7 +62,7 @@ def source_data(task):
     labels = [Image.fromarray(row["seg_map"]).resize((90, 70), Image.Resampling.NEAREST) for row in made]
     coloured = [Image.fromarray(np.uint8(segmentation.PALETTES.get(task, [[0] * 3] * 18))[label]) for label in labels]
     columns |= {
-        "pose": {"control_pose": coloured, "pose": [[*row["pose"].tolist(), [[0.0] * 3] * 17] for row in made]},
+        "pose": {"control_pose": coloured, "pose": [[*row["keypoints"].tolist(), [[0.0] * 3] * 17] for row in made]},
         "ade20k": {"control_seg": coloured, "seg_map": [np.asarray(label).tolist() for label in labels]},
         "cocostuff": {"control_seg": coloured, "panoptic_seg_map": labels},
         "depth": {"control_depth": [image.convert("L") for image in columns["image"]]},

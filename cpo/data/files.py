@@ -8,6 +8,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from cpo import runs
 from cpo.data.source import CONDITION_COLUMNS, IMAGE_COLUMNS, LABEL_COLUMNS, Row, Source, fingerprint
 from cpo.errors import BadRow, UserError, require
 from cpo.images import SUFFIXES
@@ -22,7 +23,7 @@ def walk(root: Path) -> list[Path]:
     files = []
     for folder, subfolders, names in os.walk(root, followlinks=True):
         visible = (name for name in subfolders if not name.startswith((".", "__MACOSX")))
-        subfolders[:] = sorted(name for name in visible if not Path(folder, name, "settings.json").exists())
+        subfolders[:] = sorted(name for name in visible if not runs.read_settings(Path(folder, name)))
         files += [Path(folder, name) for name in sorted(names) if not name.startswith(".")]
     return files
 
@@ -163,10 +164,10 @@ def read_coco(path: Path, s: Common) -> Source:
         {
             "id": image["file_name"],
             "image": folder / image["file_name"],
-            "prompt": captions.get(image["id"], ""),
+            "prompt": captions.get(image["id"], image.get("description")),
             "pose": {"people": people[image["id"]], "size": (image.get("width"), image.get("height"))},
         }
         for image in coco["images"]
     ]
-    columns = ["id", "image", "pose"] + ["prompt"] * bool(captions)
+    columns = ["id", "image", "pose"] + ["prompt"] * any(row["prompt"] for row in rows)
     return Source(rows.__getitem__, len(rows), columns, fingerprint([text, captions]))

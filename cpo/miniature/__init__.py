@@ -17,7 +17,7 @@ TRAINING = {"steps": 200, "batch_size": 16, "lr": 1e-4, "warmup": 0, "ema": Fals
 
 # The best of the study's trials on the tuning split. The miniature's d is far larger than SD1.5's, hence beta and m.
 TUNED: dict[tuple[str, str], dict[str, float]] = {
-    ("pose", "cpo"): {"beta": 200, "margin": 0.1, "reg_weight": 0.05},
+    ("pose", "cpo"): {"lr": 3e-4, "beta": 100},
     ("pose", "dpo"): {"beta": 500},
 }
 

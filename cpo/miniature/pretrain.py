@@ -27,7 +27,7 @@ IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 @cache
 def data() -> dict[str, Any]:
     rows = [scenes.scene("train", index) for index in range(COUNT)]
-    arrays = {key: torch.from_numpy(np.stack([row[key] for row in rows])) for key in ("image", "pose", "seg_map")}
+    arrays = {key: torch.from_numpy(np.stack([row[key] for row in rows])) for key in ("image", "keypoints", "seg_map")}
     return arrays | {"prompt": [row["prompt"] for row in rows]}
 
 
@@ -188,7 +188,7 @@ def pose_detector(out: Path) -> None:
     def loss(indices: Tensor) -> Tensor:
         nobody = empty[torch.randint(len(empty), (2,))].permute(0, 3, 1, 2) / 255
         logit, dx, dy = model(smudge(torch.cat([pixels(indices), nobody]))).unbind(2)
-        x, y = (data()["pose"][indices, 0, :, :2, None, None].float() / STRIDE).unbind(2)
+        x, y = (data()["keypoints"][indices, 0, :, :2, None, None].float() / STRIDE).unbind(2)
         to_x, to_y = x - centres, y - centres[:, None]
         near = (-(to_x**2 + to_y**2) / 2).exp()
         presence = F.binary_cross_entropy_with_logits(logit, torch.cat([near, 0 * near[:2]]))

@@ -16,7 +16,8 @@ SPLITS = {"train": 200_000, "validation": 256, "tuning": 512, "test": 512}  # Wi
 
 OBJECTS = ("house", "mountain", "tree")
 PARTS = ("sky", "ground", "shirt", "trousers", "skin", "eyes", *OBJECTS)
-ADE20K_IDS = np.array([3, 14, 13, 13, 13, 13, 2, 17, 5], np.uint8)  # One for each part.
+PERSON = 13
+ADE20K_IDS = np.array([3, 14, PERSON, PERSON, PERSON, PERSON, 2, 17, 5], np.uint8)  # One for each part.
 
 SKIES = {"blue": (160, 200, 245), "pink": (245, 190, 210), "white": (235, 238, 240), "golden": (245, 225, 150)}
 GROUNDS = {"green": (130, 190, 120), "sandy": (215, 190, 140), "grey": (165, 165, 175), "teal": (110, 190, 190)}
@@ -156,10 +157,19 @@ def paint(layout: Layout, look: Look) -> tuple[Image.Image, np.ndarray]:
 
 
 def row(layout: Layout, look: Look) -> dict[str, Any]:
-    """With the column names of the paper's source data."""
+    """With the column names of the paper's source data. The figure has a COCO record, whose area is its mask's."""
     image, labels = paint(layout, look)
-    pose = np.pad(layout.joints, ((0, 0), (0, 1)), constant_values=1)[None]
-    return {"image": image, "prompt": caption(layout, look), "pose": pose, "seg_map": labels}
+    keypoints = np.pad(layout.joints, ((0, 0), (0, 1)), constant_values=1)
+    box = [*layout.joints.min(0), *np.ptp(layout.joints, axis=0)]
+    person = {"keypoints": keypoints, "area": np.count_nonzero(labels == PERSON), "bbox": box}
+    pose = {"people": [person], "size": image.size}
+    return {
+        "image": image,
+        "prompt": caption(layout, look),
+        "pose": pose,
+        "keypoints": keypoints[None],
+        "seg_map": labels,
+    }
 
 
 def scene(split: str, index: int) -> dict[str, Any]:
