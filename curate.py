@@ -41,8 +41,6 @@ class Settings(Common):
     """Images sampled at once, on one process."""
     shard_size: int
     """Source rows a Parquet file. Processes take files in turn."""
-    mirror: bool = False
-    """CPO, not in the paper: also store each generated image, with winner and loser swapped."""
     candidates: int = 20
     """DPO: images generated for each prompt."""
     quality_model: str = "THUDM/ImageReward"
@@ -70,14 +68,11 @@ def cpo_triplets(examples: list[Example], models: Models, s: Settings, counts: C
     generated = models.generate(examples, 0)  # Step 1: Î = G(c^w).
     detected = task.detect(generated, s.detector)  # Step 2: c^l = R(Î).
     rows = []
-    for example, picture, found in zip(examples, generated, detected, strict=True):
+    for example, found in zip(examples, detected, strict=True):
         winner, loser = task.draw(example.label), task.draw(task.loser(example.label, found))
         counts.update(generations=1, empty_losers=loser.getbbox() is None, equal_losers=loser == winner)
         image = example.file if isinstance(example.file, Image.Image) else images.file_bytes(example.file)
         rows.append({"id": example.id, "image": image, "prompt": example.prompt, "winner": winner, "loser": loser})
-        if s.mirror:  # c^l is the generated image's true condition.
-            swapped = {"image": Image.fromarray(picture), "winner": loser, "loser": winner}
-            rows.append(rows[-1] | swapped | {"id": f"{example.id}#mirrored"})
     return rows  # Step 4: store (I, c^w, c^l).
 
 

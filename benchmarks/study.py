@@ -31,7 +31,6 @@ STEPS, CHECKPOINTS = 200, 5
 FID_ALLOWANCE = 2.0  # A trial may be chosen only if its FID is at most this many times the start's.
 KEYS = {"pose": "mean_oks", "ade20k": "score", "canny": "score"}  # Pose AP is too near 100 to choose by.
 NAMES = {"start": "start", "diffusion": "diffusion only", "reward": "ControlNet++", "dpo": "DPO", "cpo": "CPO"}
-NAMES["mirrored"] = "CPO, mirrored"
 
 
 def grid(**values: list[float]) -> list[dict[str, float]]:
@@ -103,9 +102,6 @@ class Study:
         seeds = []
         for seed in range(3 if self.task == "pose" else 1):
             models = {objective: self.tune(objective, values, seed) for objective, values in chosen.items()}
-            models["mirrored"] = self.tune(
-                "cpo", chosen["cpo"], seed, self.pairs("cpo", seed, flags="--mirror", name="-mirror")
-            )
             seeds.append(self.score(f"test-{seed}", {"start": "start"} | models, f"--seed {seed}"))
         results = {"tuning": tuning, "seeds": seeds, "variance": self.variance()}
         return results | (self.ablations(chosen) if self.task == "pose" else {})

@@ -22,8 +22,8 @@ GROUP = 4  # Examples a backward pass.
 SKETCH = 2**16  # Gradients are folded, with random signs, to this length. Inner products stay unbiased.
 RESAMPLES = 1000
 STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
-CONTROL_ERROR = 2.0  # Pixels, in the sweep.
-REPEATS = 4  # Pairs for each example, in the sweep.
+CONTROL_ERROR = 1.0  # Pixels, in the sweep.
+REPEATS, SWEEP_DRAWS = 4, 4  # In the sweep: pairs for each example, and noises and timesteps for each pair.
 
 
 @dataclass(kw_only=True)
@@ -155,7 +155,7 @@ def drawn_pairs(data: Data, count: int, strength: float, repeat: int) -> list[Ex
         base, rng = np.random.default_rng([data.s.seed, index]), np.random.default_rng([data.s.seed, index, repeat + 1])
         layout, look = scenes.random_layout(base), scenes.random_look(base)
         sides = (layout, layout.displaced(CONTROL_ERROR, rng))
-        pictures = [scenes.paint(side, look.toward(scenes.random_look(rng), strength))[0] for side in sides]
+        pictures = [scenes.paint(side, look.jittered(strength, rng))[0] for side in sides]
         example = data.from_row(index, scenes.row(layout, look))
         data.detect_missing([example])  # Before the images are replaced: the condition belongs to the shared look.
         examples.append(replace(example, prompt="", images=[images.squash(p, data.s.resolution) for p in pictures]))
@@ -165,10 +165,13 @@ def drawn_pairs(data: Data, count: int, strength: float, repeat: int) -> list[Ex
 def sweep(d: Difference, data: Data, backbone: Backbone, count: int) -> dict[str, Any]:
     """Var[d] with example, noise and timestep fixed, against nuisance strength s, and the fit a + 2bs + cs²."""
     values = [
-        [differences(d, drawn_pairs(data, count, strength, repeat), backbone, 1)[0][:, 0] for repeat in range(REPEATS)]
+        [
+            differences(d, drawn_pairs(data, count, strength, repeat), backbone, SWEEP_DRAWS)[0]
+            for repeat in range(REPEATS)
+        ]
         for strength in STRENGTHS
     ]
-    variances, s = np.var(values, axis=1, ddof=1), np.array(STRENGTHS)  # (strengths, examples)
+    variances, s = np.var(values, axis=1, ddof=1).mean(2), np.array(STRENGTHS)  # (strengths, examples)
     choices = [np.arange(count), *np.random.default_rng(data.s.seed).integers(count, size=(RESAMPLES, count))]
     curves = np.array([variances[:, choice].mean(1) for choice in choices]).T
     terms = np.linalg.lstsq(np.stack([s**0, 2 * s, s**2], 1), curves)[0]

@@ -51,12 +51,10 @@ class Look:
     colours: np.ndarray  # (len(PARTS), 3)
     texture: np.ndarray  # (6, 6), a coarse field of brightness.
 
-    def toward(self, other: "Look", strength: float) -> "Look":
-        """This look at strength 0, the other at 1."""
-        return Look(
-            self.colours + strength * (other.colours - self.colours),
-            self.texture + strength * (other.texture - self.texture),
-        )
+    def jittered(self, strength: float, rng: np.random.Generator) -> "Look":
+        """With nuisance added: at strength 1, a deviation of 20 levels in each colour and 10 in the texture."""
+        colours, texture = rng.normal(0, 20, self.colours.shape), rng.normal(0, 10, self.texture.shape)
+        return Look(self.colours + strength * colours, self.texture + strength * texture)
 
 
 def random_joints(rng: np.random.Generator) -> np.ndarray:
