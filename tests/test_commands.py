@@ -107,3 +107,10 @@ def test_the_benchmark():
     found = json.loads(Path("out/speed.json").read_text())
     assert found["train_ratio"] == pytest.approx(found["train"] / found["train_baseline"])
     assert found["sample_ratio"] == pytest.approx(found["sample"] / found["sample_baseline"])
+
+
+@pytest.mark.parametrize("task", ["pose", "ade20k", "canny"])
+def test_the_miniatures_defaults_are_the_studys_choices(task):
+    for objective, tuning in json.loads((ROOT / f"notebooks/results/{task}.json").read_text())["tuning"].items():
+        s = settings("train", f"--task {task} --tiny --objective {objective}")
+        assert {key: getattr(s, key) for key in tuning["chosen"]} == tuning["chosen"]

@@ -13,12 +13,23 @@ DETECTORS = {
     "canny": {},
 }
 
-TRAINING = {"steps": 200, "batch_size": 16, "lr": 1e-4, "warmup": 0, "ema": False, "save_every": 100, "val_every": 100}
+# The miniature's d is far larger than SD1.5's, hence the margin and, below, beta.
+TRAINING = {"steps": 200, "batch_size": 16, "margin": 0.1, "reg_weight": 0.05, "warmup": 0, "ema": False}
+TRAINING |= {"save_every": 100, "val_every": 100}
 
-# The best of the study's trials on the tuning split. The miniature's d is far larger than SD1.5's, hence beta and m.
+# Each method's best of six trials on the tuning split: see benchmarks/study.py.
 TUNED: dict[tuple[str, str], dict[str, float]] = {
-    ("pose", "cpo"): {"lr": 3e-4, "beta": 100},
-    ("pose", "dpo"): {"beta": 500},
+    ("pose", "cpo"): {"lr": 3e-4, "beta": 100.0},
+    ("pose", "dpo"): {"lr": 1e-4, "beta": 2500.0},
+    ("pose", "diffusion"): {"lr": 3e-5},
+    ("ade20k", "cpo"): {"lr": 1e-4, "beta": 100.0},
+    ("ade20k", "dpo"): {"lr": 1e-4, "beta": 2500.0},
+    ("ade20k", "reward"): {"lr": 3e-4, "reward_weight": 5.0},
+    ("ade20k", "diffusion"): {"lr": 3e-4},
+    ("canny", "cpo"): {"lr": 3e-4, "beta": 100.0},
+    ("canny", "dpo"): {"lr": 1e-4, "beta": 500.0},
+    ("canny", "reward"): {"lr": 3e-4, "reward_weight": 50.0},
+    ("canny", "diffusion"): {"lr": 3e-5},
 }
 
 
