@@ -45,7 +45,8 @@ def grid(rows: Sequence[Sequence[Any]], titles: Sequence[str], captions: Sequenc
     canvas, ((axes,),) = figure(1, 1, (inches * len(titles) + 1.8 * bool(captions), inches * len(rows) + 0.5))
     axes.imshow(sheet.reshape(len(rows) * (side + 4), -1, 3), extent=(-0.5, len(titles) - 0.5, len(rows) - 0.5, -0.5))
     style = {"fontsize": 8, "parse_math": False}
-    axes.set_xticks(range(len(titles)), [wrap(title, side // 7) for title in titles], **style)
+    titles = [wrap(title.replace("/", "/ "), side // 6).replace("/ ", "/") for title in titles]  # Paths break at a /.
+    axes.set_xticks(range(len(titles)), titles, **style)
     axes.set_yticks(range(len(captions)), [wrap(caption, 24) for caption in captions], **style)
     axes.tick_params(length=0, labeltop=True, labelbottom=False)
     axes.set_frame_on(False)

@@ -83,8 +83,8 @@ def draw_variance(axes: Any, results: dict[str, Any]) -> None:
 
 def draw_snr(axes: Any, results: dict[str, Any]) -> None:
     labels = {"snr": "d: |mean| / deviation", "gradient_snr": "∇d: ‖mean‖² / variance"}
+    axes.set_yscale("symlog", linthresh=1e-3)  # An estimate near zero may be negative.
     draw_methods(axes, results, labels, title="Curated pairs: signal-to-noise", ylabel="ratio (higher is cleaner)")
-    axes.axhline(0, color="grey", linewidth=0.5)
 
 
 def draw_sweep(axes: Any, results: dict[str, Any]) -> None:
@@ -92,7 +92,7 @@ def draw_sweep(axes: Any, results: dict[str, Any]) -> None:
     points(axes, sweep["strengths"], sweep["variance"], sweep["variance_ci"], color="black", label="measured")
     axes.plot(s, sweep["control"] + 2 * sweep["cross"] * s + sweep["nuisance"] * s**2, label="a + 2bs + cs²")
     axes.set(title="Drawn pairs: fixed control error", xlabel="nuisance strength s", ylabel="Var[d]", ylim=0)
-    axes.legend()
+    axes.legend(loc="upper left")
 
 
 def figure(results: dict[str, Any]) -> Any:
