@@ -78,15 +78,17 @@ def load_methods(s: Settings, data: Data, world: World, pool: Executor) -> tuple
     nets = {name: backbone.load_controlnet(location) for name, location in names.items()}
     count = data.count * s.samples * len(nets) * len(s.cfg)
     backbone.compile_for_sampling(list(nets.values()), count / world.size, s.batch_size)
-    methods = []
+    dtype, methods = str(backbone.dtype).removeprefix("torch."), []
+    folders: dict[Path, generated.Kept] = {}  # Two names for the same weights share one writer.
     for cfg in s.cfg:
         for name, net in nets.items():  # Filed by the weights' hash, so that retrained weights get new images.
-            folder = Path(s.out, "images", f"{hashes[name][:12]}-cfg{cfg:g}")
-            methods.append(Method(name, cfg, generated.Kept(folder, partial(backbone.generate, net, cfg=cfg), pool)))
+            folder = Path(s.out, "images", f"{hashes[name][:12]}-cfg{cfg:g}-{dtype}")
+            kept = generated.Kept(folder, partial(backbone.generate, net, cfg=cfg), pool)
+            methods.append(Method(name, cfg, folders.setdefault(folder, kept)))
     base = world.on_first(lambda: {part: hub.sha256(f"{s.base_model}/{part}") for part in backbone.components})
     controlnets = {name: {"location": names[name], "sha256": hashes[name]} for name in names}
     protocol = {"controlnets": controlnets, "base_model_sha256": base, "sampler": backbone.sampler}
-    return methods + others, protocol | {"dtype": str(backbone.dtype)}
+    return methods + others, protocol | {"dtype": dtype}
 
 
 def measure(examples: list[Example], methods: list[Method], task: Task, quality: Quality, s: Settings) -> list[Any]:
@@ -105,10 +107,10 @@ def measure(examples: list[Example], methods: list[Method], task: Task, quality:
     return [[[sample[i] for sample in samples] for samples in measured] for i in range(len(examples))]
 
 
-def error_reduction(score: np.ndarray, baseline: np.ndarray, oracle: np.ndarray) -> np.ndarray:
-    """Section 4.1: the error rate is the distance to the oracle. In percent; undefined if the baseline has none."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return 100 * (score - baseline) / (oracle - baseline)
+def error_reduction(score: np.ndarray, baseline: np.ndarray, oracle: np.ndarray, higher_is_better: bool) -> np.ndarray:
+    """Section 4.1: the error rate is the distance to the oracle. In percent; NaN if the baseline has no error."""
+    has_error = baseline < oracle if higher_is_better else baseline > oracle
+    return 100 * (score - baseline) / np.where(has_error, oracle - baseline, np.nan)
 
 
 def with_interval(name: str, values: np.ndarray) -> dict[str, Any]:
@@ -138,8 +140,8 @@ def summarise(measured: list[Any], methods: list[Method], task: Task, seed: int)
         baseline = baselines.setdefault(methods[0].cfg if method.cfg is None else method.cfg, scores)
         row = {"controlnet": method.name, "cfg": method.cfg, "images": n * len(measured[0][i])}
         for key, values in scores.items():
-            row |= with_interval(key, values)
-            row |= with_interval(report.reduction_of(key), error_reduction(values, baseline[key], oracle[key]))
+            reduction = error_reduction(values, baseline[key], oracle[key], task.higher_is_better)
+            row |= with_interval(key, values) | with_interval(report.reduction_of(key), reduction)
         row["fid"] = row["clip"] = None
         if "features" in has and n > 1:  # As in the paper: the mean of one FID for each sample index.
             real, made = np.array(column(0, "features"))[:, 0], np.array(column(i, "features"))
@@ -221,7 +223,7 @@ def main(s: Settings) -> None:
     with distributed.start(s) as world:
         if s.export:
             return world.on_first(lambda: export(s, Data(s, world.device, "validation")))
-        free = ("batch_size", "precision", "judge", "clip_model", "fid_model")  # None of them costs a generation.
+        free = ("batch_size", "precision", "judge", "clip_model", "fid_model")
         with runs.Run("evaluate", s, world, work=["images/*/*.png", "results.json"], free=free) as run:
             data = Data(s, world.device, "validation")
             world.say(f"Evaluating on {data.describe()}")

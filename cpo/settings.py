@@ -5,7 +5,8 @@ import shlex
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
-from cpo import backbones, miniature
+from cpo import miniature
+from cpo.backbones import BACKBONES
 from cpo.errors import require
 from cpo.tasks import TASKS
 
@@ -99,12 +100,12 @@ class Common:
 def preset(task: str, backbone: str = "sd15", tiny: bool = False, objective: str = "cpo") -> dict[str, Any]:
     """The task's row, overlaid by the backbone's and then by the miniature's."""
     require(task in TASKS, f"--task {task} is unknown. Choose from {', '.join(TASKS)}.")
-    require(backbone in backbones.BACKBONES, f"--backbone {backbone} is unknown. Choose from sd15, dinov2, flux.")
+    require(backbone in BACKBONES, f"--backbone {backbone} is unknown. Choose from {', '.join(BACKBONES)}.")
     row = TASKS[task]
     values = asdict(row) | {"task": task, "backbone": backbone, "tiny": tiny, "objective": objective}
     values["adapter_resize"] = "nearest" if row.kind.discrete else "bicubic"
     values["runs"] = f"runs/{task}{f'-{backbone}' * (backbone != 'sd15')}{'-tiny' * tiny}"
-    values |= {"overrides": {}, "sampling_batch": 16} | backbones.BACKBONES[backbone].preset(values)
+    values |= {"overrides": {}, "sampling_batch": 16} | BACKBONES[backbone].preset(values)
     return values | (miniature.preset(task, backbone, objective) if tiny else {})
 
 

@@ -224,8 +224,10 @@ def test_image_reward_matches_the_published_architecture(model):
 
 
 def test_error_reduction_gives_the_papers_figures():
-    ours, baseline, oracle = np.array([[44.81, 87.98, 27.49], [43.64, 72.53, 28.32], [55.07, 92.54, 0]])
-    assert evaluate.error_reduction(ours, baseline, oracle) == pytest.approx([10.2, 77.2, 2.9], abs=0.05)
+    ours, baseline, oracle = np.array([[44.81, 87.98], [43.64, 72.53], [55.07, 92.54]])
+    assert evaluate.error_reduction(ours, baseline, oracle, True) == pytest.approx([10.2, 77.2], abs=0.05)
+    assert evaluate.error_reduction(27.49, 28.32, 0, False) == pytest.approx(2.9, abs=0.05)
+    assert np.isnan(evaluate.error_reduction(95, 94, 92.54, True))  # Past the oracle, a gain would read as a loss.
 
 
 def test_intervals_are_paired():

@@ -36,7 +36,7 @@ TUNED: dict[tuple[str, str], dict[str, float]] = {
 def preset(task: str, backbone: str, objective: str) -> dict[str, Any]:
     remedy = "Leave out --tiny for the full-size models"
     require(task in DETECTORS, f"--task {task} has no miniature. {remedy}, or choose from {', '.join(DETECTORS)}.")
-    require(backbone != "flux", f"FLUX has no miniature. {remedy}.")
+    require(backbone != "flux", f"--backbone flux has no miniature. {remedy}.")
     return DETECTORS[task] | {
         "base_model": "miniature:stable-diffusion",
         "plain": f"miniature:controlnet-{task}",
