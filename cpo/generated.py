@@ -34,7 +34,7 @@ class Kept:
 
     def __call__(self, examples: list[Example], sample: int) -> list[np.ndarray]:
         paths = [self.folder / f"{stem(example, sample)}.png" for example in examples]
-        pictures = {path: np.asarray(read(path)) for path in paths if path.exists()}
+        pictures = {path: np.array(read(path)) for path in paths if path.exists()}
         if len(pictures) < len(paths):  # The whole batch again, so that rounding is as in an unbroken run.
             fresh = dict(zip(paths, self.generate(examples, sample), strict=True))
             self.flush()
@@ -65,7 +65,7 @@ class Supplied:
         stems = [stem(example, sample) for example in examples]
         missing = [name for name in stems if name not in self.paths]
         require(not missing, f"{self.folder} lacks {missing[:3]}. Use the --data, --limit and --samples of the export.")
-        return [images.squash(read(self.paths[name]), self.size) for name in stems]
+        return [images.squash(read(self.paths[name]), self.size).copy() for name in stems]
 
     def flush(self) -> None:
         pass
