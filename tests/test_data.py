@@ -46,6 +46,7 @@ def test_a_users_own_settings_file_hides_nothing():
     save("in/camera/a.png"), save("in/runs/ours/preview.png")
     Path("in/settings.json").write_text("[]"), Path("in/camera/settings.json").write_text('{"format": "raw"}')
     Path("in/runs/ours/settings.json").write_text('{"format": 1, "stage": "curate"}')
+    table().to_parquet("in/runs/ours/train-000000.parquet")
     assert list(prompts("in")) == ["camera/a.png"]
     with pytest.raises(UserError, match="settings.json was not written by this stage"):
         run("curate", "--tiny", "in")

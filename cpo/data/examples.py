@@ -78,7 +78,7 @@ def open_source(name: str, split: str, limit: int | None, s: Common) -> Source:
         return shards.read_curated(path)
     if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
         return arrow.read_saved(path, split)
-    if parquet := [file for file in sorted(path.rglob("*.parquet")) if not file.name.startswith(".")]:
+    if parquet := [file for file in files.walk(path) if file.suffix == ".parquet"]:
         return arrow.read_dataset(str(path), split, limit, parquet)
     return files.read_folder(path, split, s)
 
