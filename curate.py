@@ -12,17 +12,22 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from cpo import cli, curation, hints, hub, presets, runs, ties, training_data
+from cpo import presets
 from cpo.columns import Row
-from cpo.curation import Counts, Curated
+from cpo.commands import cli, hints
+from cpo.curation import job
+from cpo.curation.image_reward import ImageReward
+from cpo.curation.job import Counts, Curated
+from cpo.data import inputs
 from cpo.data.dataset import Data
 from cpo.data.examples import Example, detect_conditions, usable
-from cpo.data.shards import Columns
+from cpo.data.formats.shards import Columns
 from cpo.errors import require
-from cpo.image_reward import ImageReward
 from cpo.models import Model
+from cpo.runtime import hub, runs
 from cpo.settings import Common, check_hold_out
 from cpo.tasks import Task
+from cpo.training import training_data
 
 
 @dataclass(kw_only=True)
@@ -83,7 +88,7 @@ def cpo_triplets(models: Models, s: Settings, examples: list[Example], counts: C
 
     # Step 2: c^l = R(Î).
     c_l = task.detect(generated, s.detector)
-    curation.count_scores(counts, task, task.compare(c_w, c_l))
+    job.count_scores(counts, task, task.compare(c_w, c_l))
 
     # Step 4: store (I, c^w, c^l). The other two are only previewed.
     rows = []
@@ -109,7 +114,7 @@ def dpo_pairs(models: Models, s: Settings, examples: list[Example], counts: Coun
     scores = np.array([[task.score_one(one) for one in sample] for sample in statistics])  # (candidates, examples)
     merit = scores if task.higher_is_better else -scores
     counts.update(generations=scores.size)
-    curation.count_scores(counts, task, statistics[0])
+    job.count_scores(counts, task, statistics[0])
 
     rows = []
     for i, example in enumerate(examples):
@@ -188,7 +193,7 @@ def load_models(s: Settings, data: Data, run: runs.Run) -> Models:
     backbone = presets.backbone(s, device)
     controlnet = backbone.load_controlnet(s.controlnet)
     backbone.compile_for_sampling([controlnet], data.count * method.generations / run.world.size, s.batch_size)
-    run.tie(controlnet_sha256=hub.sha256(s.controlnet), **ties.of_models(s, backbone))
+    run.tie(controlnet_sha256=hub.sha256(s.controlnet), **inputs.of_models(s, backbone))
     return Models(Model(backbone, controlnet), data.task, quality)
 
 
@@ -205,14 +210,14 @@ def main(s: Settings) -> Curated:
     method = METHODS[s.objective]
     with runs.start(RULES, s) as run:
         run.recall({"hold_out"} - s.given)
-        data = ties.open_images(run, s, presets.task(s, run.world.device), "Curating", "train", s.hold_out)
+        data = inputs.open_images(run, s, presets.task(s, run.world.device), "Curating", "train", s.hold_out)
         run.tie(**training_data.held_out_note(data, run.folder))
         make = partial(method.make, load_models(s, data, run), s)
         run.record()
 
-        preview = curation.Preview(run, method.previewed)
-        curation.fill_shards(run, data, make, method.stored, preview, s.shard_size, s.batch_size)
-        curated = run.world.on_first(lambda: curation.report(run.folder, data.task, method.stored, method.counted))
+        preview = job.Preview(run, method.previewed)
+        job.fill_shards(run, data, make, method.stored, preview, s.shard_size, s.batch_size)
+        curated = run.world.on_first(lambda: job.report(run.folder, data.task, method.stored, method.counted))
         run.world.say(f"Next: {next_command(s)}")
         return curated
 

@@ -7,12 +7,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from cpo import bootstrap, cli, evaluation, presets, report, runs, scoring
+from cpo import presets, report
+from cpo.commands import cli
 from cpo.data.examples import Example
 from cpo.errors import require
-from cpo.evaluation import Evaluation, Method
-from cpo.quality import Quality
-from cpo.scoring import Scores
+from cpo.evaluation import job
+from cpo.evaluation.job import Evaluation, Method
+from cpo.metrics import bootstrap, scoring
+from cpo.metrics.quality import Quality
+from cpo.metrics.scoring import Scores
+from cpo.runtime import runs
 from cpo.settings import EvaluationOptions, Json
 from cpo.tasks import Task
 
@@ -82,7 +86,7 @@ def summarise(task: Task, methods: list[Method], real: Scores, seed: int) -> Jso
 
     baselines: dict[float | None, Resampled] = {}
     rows = []
-    for seeds in evaluation.by_label(methods):
+    for seeds in job.by_label(methods):
         each = [method.scores.of_task(task, weights) for method in seeds]
         scores = mean_over_seeds(each)
         cfg = methods[0].cfg if seeds[0].cfg is None else seeds[0].cfg  # Another method's images have none.
@@ -100,15 +104,15 @@ def summarise(task: Task, methods: list[Method], real: Scores, seed: int) -> Jso
 def main(s: Settings) -> Json:
     """Returns what results.json holds; with --export, the number of prompts."""
     if s.export:
-        return evaluation.export(s)
-    with runs.start(evaluation.RULES, s) as run, Evaluation(run, s, s.labels) as job:
-        task, real = job.data.task, Scores()
-        for examples in job.batches():
-            for method in job.methods:
-                measure(method, examples, task, job.quality, s.samples)
-            measure_real(real, examples, task, job.quality)
-        real = job.gather(real)
-        return run.world.on_first(lambda: job.report(summarise(task, job.methods, real, s.seed)))
+        return job.export(s)
+    with runs.start(job.RULES, s) as run, Evaluation(run, s, s.labels) as evaluation:
+        task, real = evaluation.data.task, Scores()
+        for examples in evaluation.batches():
+            for method in evaluation.methods:
+                measure(method, examples, task, evaluation.quality, s.samples)
+            measure_real(real, examples, task, evaluation.quality)
+        real = evaluation.gather(real)
+        return run.world.on_first(lambda: evaluation.report(summarise(task, evaluation.methods, real, s.seed)))
 
 
 def defaults(choice: presets.Choice) -> Settings:

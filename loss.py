@@ -20,7 +20,7 @@ from torch import Tensor
 if TYPE_CHECKING:  # Importing the equations needs only torch.
     from cpo.backbones.base import Noisy
     from cpo.batches import Batch
-    from cpo.cli import Stage
+    from cpo.commands.cli import Stage
     from cpo.models import Model
     from cpo.settings import Json
     from cpo.variance import Settings
@@ -188,7 +188,8 @@ def experiment(s: "Settings") -> "Json":
 
 
 def stage() -> "Stage[Settings, Json]":
-    from cpo import cli, variance
+    from cpo import variance
+    from cpo.commands import cli
 
     return cli.Stage(variance.defaults, experiment, tiny=True)
 

@@ -13,16 +13,19 @@ import torch
 from cpo.stages.loss import errors
 from torch import Tensor
 
-from cpo import batches, cli, objectives, presets, runs, training
+from cpo import batches, objectives, presets
 from cpo.batches import Batch, Slot
+from cpo.commands import cli
 from cpo.data.dataset import Data, chunks
-from cpo.distributed import World
 from cpo.errors import require
 from cpo.objectives import CPO_FLAGS, OBJECTIVES, REWARD_FLAGS, Models, Objective, RecipeChanges, Terms
-from cpo.optimizer import Optimizer
-from cpo.progress import Progress, Trained
+from cpo.runtime import runs
+from cpo.runtime.distributed import World
 from cpo.settings import TrainingOptions
 from cpo.stages import loss
+from cpo.training import setup
+from cpo.training.optimizer import Optimizer
+from cpo.training.progress import Progress, Trained
 
 
 @dataclass(kw_only=True)
@@ -57,7 +60,7 @@ class Settings(TrainingOptions):
         super().check()
         self.at_least(0, "beta", "margin", "reg_weight", "reward_weight")
         require(0 <= self.reversed_hinge <= 1, "--reversed-hinge is a share. Give a value from 0 to 1.")
-        training.complete(self, objectives.named(self.objective))
+        setup.complete(self, objectives.named(self.objective))
 
     def unused(self) -> set[str]:
         idle = {*CPO_FLAGS, *REWARD_FLAGS} - set(OBJECTIVES[self.objective].reads)
@@ -211,11 +214,11 @@ def train_step(
 
 def main(s: Settings) -> Trained:
     objective = OBJECTIVES[s.objective]
-    with runs.start(training.RULES, s) as run:
-        data, validation = training.open_data(run, s, objective)
-        models, optimizer = training.load_models(run, s, objective, data)
+    with runs.start(setup.RULES, s) as run:
+        data, validation = setup.open_data(run, s, objective)
+        models, optimizer = setup.load_models(run, s, objective, data)
         scale = choose_scale(run, s, models, data) if objective.has_reference else {}
-        micro_batch = training.micro_batch(run, s, objective, data, models, optimizer)
+        micro_batch = setup.micro_batch(run, s, objective, data, models, optimizer)
 
         with Progress(run, s, objective, data, validation, models, optimizer) as progress:
             for step, parts in progress.steps(micro_batch):

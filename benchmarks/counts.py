@@ -34,17 +34,18 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 import train
-from cpo import batches, hub, images, presets
+from cpo import batches, images, presets
 from cpo.backbones import Backbone, files
 from cpo.data.examples import Example
-from cpo.distributed import World
-from cpo.hub import Network
 from cpo.models import Model
 from cpo.objectives import Models
-from cpo.optimizer import Optimizer
 from cpo.report import markdown_table
+from cpo.runtime import hub
+from cpo.runtime.distributed import World
+from cpo.runtime.hub import Network
+from cpo.runtime.writing import write_json
 from cpo.settings import Json
-from cpo.writing import write_json
+from cpo.training.optimizer import Optimizer
 
 CPU, META, aten = torch.device("cpu"), torch.device("meta"), torch.ops.aten
 HALF = torch.bfloat16  # As large as float16, and needs no loss scale, which fake tensors could not update.

@@ -22,8 +22,9 @@ import tyro
 from study import GENERATIONS, Case, case_named
 
 import cpo
-from cpo import hub, presets, study_results
+from cpo import presets, study_results
 from cpo.report import markdown_table
+from cpo.runtime import hub
 from cpo.settings import Json
 
 BATCH, SAMPLING_BATCH = 16, 4  # The published recipe samples four at a time.

@@ -17,7 +17,7 @@ from torchvision.transforms.functional import to_tensor
 
 from cpo.columns import Row
 from cpo.data.examples import Example
-from cpo.hub import Network
+from cpo.runtime.hub import Network
 
 SAMPLING_BATCH = 4
 

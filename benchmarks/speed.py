@@ -30,11 +30,12 @@ from random_stack import save_sd15
 from torch.utils.tensorboard import SummaryWriter
 
 import cpo
-from cpo import hub, miniature
-from cpo.hub import Network
+from cpo import miniature
 from cpo.report import markdown_table
+from cpo.runtime import hub
+from cpo.runtime.hub import Network
+from cpo.runtime.writing import write_json
 from cpo.settings import Json
-from cpo.writing import write_json
 
 TRIPLETS = 8  # A step.
 WARM_UP = 3  # Steps left out of the median.

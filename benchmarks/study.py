@@ -20,9 +20,9 @@ import tyro
 
 import cpo
 from cpo import miniature, study_results
+from cpo.runtime.writing import write, write_json
 from cpo.settings import Json
 from cpo.tasks import TASKS
-from cpo.writing import write, write_json
 
 GENERATIONS = 2048  # What curation may spend: 2,048 triplets, or 102 best-of-20 pairs.
 STOPS = (40, 80, 120)  # The steps at which a method may stop.

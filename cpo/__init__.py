@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from cpo.curation import Curated
+    from cpo.curation.job import Curated
     from cpo.interactive import Loaded
-    from cpo.progress import Trained
     from cpo.settings import Json
+    from cpo.training.progress import Trained
 
 
 def load(**flags: object) -> "Loaded":

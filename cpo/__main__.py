@@ -3,7 +3,9 @@
 import runpy
 import sys
 
-COMMANDS = {name: f"cpo.stages.{name}" for name in ("curate", "train", "evaluate", "loss")} | {"demo": "cpo.demo"}
+COMMANDS = {name: f"cpo.stages.{name}" for name in ("curate", "train", "evaluate", "loss")} | {
+    "demo": "cpo.commands.demo"
+}
 
 
 def main() -> None:

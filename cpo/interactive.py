@@ -5,11 +5,13 @@ from functools import cached_property
 import numpy as np
 from PIL import Image
 
-from cpo import distributed, images, presets, scoring
+from cpo import images, presets
 from cpo.data.dataset import Data, chunks
 from cpo.data.examples import Example, Reader, detect_conditions, usable
 from cpo.errors import require
+from cpo.metrics import scoring
 from cpo.models import Model
+from cpo.runtime import distributed
 from cpo.settings import EvaluationOptions
 
 

@@ -11,7 +11,7 @@ from cpo import images
 from cpo.backbones.base import Backbone, Noisy, concat
 from cpo.data.examples import Example
 from cpo.errors import require
-from cpo.hub import Network
+from cpo.runtime.hub import Network
 
 
 @dataclass

@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 
 from cpo import report
+from cpo.runtime.writing import write
 from cpo.settings import Json
-from cpo.writing import write
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

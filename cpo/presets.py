@@ -4,7 +4,7 @@
 2. the backbone
 3. the objective
 4. the miniature, with --tiny
-5. the user's flags, which cpo.cli adds
+5. the user's flags, which cpo.commands.cli adds
 """
 
 from dataclasses import asdict, dataclass, replace
@@ -13,12 +13,14 @@ from typing import Literal
 
 import torch
 
-from cpo import miniature, objectives, runs
+from cpo import miniature, objectives
 from cpo.backbones import BACKBONES, Backbone
 from cpo.backbones.base import Published
-from cpo.data import hold_out, shards
+from cpo.data import hold_out
 from cpo.data.examples import Kind
+from cpo.data.formats import shards
 from cpo.errors import require
+from cpo.runtime import runs
 from cpo.settings import Common, Json, ModelOptions, TaskOptions
 from cpo.tasks import TASKS, Task, TaskRow
 

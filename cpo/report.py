@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cpo import hub
+from cpo.runtime import hub
 from cpo.settings import Json
 
 PAPER = Path(__file__).with_name("paper.csv")  # Tables 1, 2, 4, 5 and 10 of the CPO paper.

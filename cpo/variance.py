@@ -11,16 +11,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cpo import batches, bootstrap, images, plots, presets, runs, variance_report
+from cpo import batches, images, plots, presets, variance_report
 from cpo.batches import Batch, Slot
 from cpo.data.dataset import Data, chunks
 from cpo.data.examples import Example, detect_conditions
 from cpo.errors import require
+from cpo.metrics import bootstrap
 from cpo.miniature import scenes
 from cpo.models import Model
+from cpo.runtime import runs
+from cpo.runtime.writing import write_json
 from cpo.settings import READING_FLAGS, Common, Json
 from cpo.variance_report import BANDS
-from cpo.writing import write_json
 
 Difference = Callable[[Model, Batch], Tensor]  # A batch of pairs to their d.
 Figures = dict[str, float]

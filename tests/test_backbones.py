@@ -14,12 +14,13 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import train
-from cpo import batches, hub, presets
+from cpo import batches, presets
 from cpo.batches import Slot
 from cpo.errors import UserError
 from cpo.miniature import FOLDER
 from cpo.models import Model
 from cpo.objectives import OBJECTIVES, Models
+from cpo.runtime import hub
 
 STACKS = {"sd15": "sd", "sdxl": "sdxl", "dinov2": "sd", "flux": "flux"}
 PIPELINES = {

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import cpo
-from cpo import training
 
 
 def check_compiled_against_eager(monkeypatch, base, tolerance, **flags):

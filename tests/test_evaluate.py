@@ -58,7 +58,7 @@ def test_captions_stay_text_in_plots():
 
 def test_a_failing_metric_costs_no_generation(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("cpo.quality.Clip.scores", lambda *_: 1 / 0)
+        patch.setattr("cpo.metrics.quality.Clip.scores", lambda *_: 1 / 0)
         run("evaluate", SMALL)
     monkeypatch.setattr("cpo.models.Model.generate", lambda *_, **__: pytest.fail("generated again"))
     assert results(run("evaluate", f"{SMALL} --clip-model none"))["rows"][0]["images"] == 7

@@ -19,8 +19,9 @@ import torch
 from helpers import finish, lines, results, rows, run, same_weights, settings, spawn, wait
 
 import train
-from cpo import batches, hub
+from cpo import batches
 from cpo.errors import UserError
+from cpo.runtime import hub
 
 TRAIN = "--tiny --limit 7 --steps 9 --batch-size 4 --save-every 2 --val-every 4 --val-limit 2 --sampler-steps 2 --ema"
 CURATE = "--tiny --data scenes-14:train --shard-size 4 --batch-size 2 --sampler-steps 2"

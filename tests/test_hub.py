@@ -80,7 +80,7 @@ class Hub(BaseHTTPRequestHandler):
 CLIENT = """
 import datasets, json
 from helpers import data
-from cpo import hub
+from cpo.runtime import hub
 from cpo.errors import UserError
 
 datasets.config.USE_PARQUET_EXPORT = False  # That would ask another host.

@@ -5,9 +5,10 @@ import pytest
 from helpers import data
 
 import evaluate
-from cpo import bootstrap, report
-from cpo.evaluation import Method
-from cpo.scoring import Scores
+from cpo import report
+from cpo.evaluation.job import Method
+from cpo.metrics import bootstrap
+from cpo.metrics.scoring import Scores
 
 
 def summary(task, real, *methods):

@@ -17,7 +17,8 @@ from helpers import data, results, rows, run
 from PIL import Image, ImageDraw, ImageOps, PngImagePlugin
 
 from cpo import images
-from cpo.data import contents, parquet
+from cpo.data import contents
+from cpo.data.formats import parquet
 from cpo.errors import UserError
 from cpo.miniature import scenes
 from cpo.tasks.keypoints import NAMES

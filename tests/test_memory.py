@@ -9,10 +9,11 @@ import torch
 from helpers import CPU, data, run, same_weights
 from test_backbones import examples, load, steered
 
-from cpo import memory, training
-from cpo.distributed import World
 from cpo.errors import UserError
-from cpo.optimizer import Optimizer
+from cpo.runtime import memory
+from cpo.runtime.distributed import World
+from cpo.training import setup
+from cpo.training.optimizer import Optimizer
 
 SIZES = [1, 2, 4, 8, 16]
 
@@ -82,7 +83,7 @@ def test_the_trial_holds_everything_and_changes_nothing(monkeypatch, flags):
         monkeypatch.setattr(memory, "micro_batch", largest)
         return choose(run, s, objective, data, models, optimizer)
 
-    choose = training.micro_batch
+    choose = setup.micro_batch
     monkeypatch.setattr(training, "micro_batch", tried_on_the_cpu)
     monkeypatch.setattr(memory, "can_try", lambda device: True)
     assert same_weights(run("train", flags, "tried"), plain) and "done" in tried

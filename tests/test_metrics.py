@@ -14,8 +14,8 @@ from PIL import Image
 from torchmetrics.classification import MulticlassJaccardIndex
 
 import evaluate
-from cpo import quality
-from cpo.image_reward import ImageReward
+from cpo.curation.image_reward import ImageReward
+from cpo.metrics import quality
 from cpo.miniature import FOLDER, scenes
 from cpo.tasks import keypoint_scores
 from cpo.tasks.keypoint_scores import People

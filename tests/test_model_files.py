@@ -14,9 +14,9 @@ from helpers import run, same_weights
 from safetensors.torch import load_file, save_file
 from test_backbones import STACKS, examples, load, steered
 
-from cpo import hub
 from cpo.errors import UserError
 from cpo.miniature import FOLDER
+from cpo.runtime import hub
 
 MINIATURE, MINIATURE_CONTROL = FOLDER / "stable-diffusion", FOLDER / "controlnet-pose"
 

@@ -16,12 +16,13 @@ from helpers import CPU, data, lines, results, rows, run, settings
 from PIL import Image
 
 import train
-from cpo import batches, hub, images, presets
+from cpo import batches, images, presets
 from cpo.backbones import BACKBONES
 from cpo.data.dataset import Data
 from cpo.errors import UserError
 from cpo.miniature import scenes
 from cpo.models import Model
+from cpo.runtime import hub
 from cpo.tasks import TASKS, edge_nets, segmentation
 from cpo.tasks.keypoint_scores import People
 

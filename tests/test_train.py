@@ -24,15 +24,17 @@ from huggingface_hub import ModelCard
 from PIL import Image
 
 import train
-from cpo import batches, hub, presets, runs, training_data
+from cpo import batches, presets
 from cpo.backbones import BACKBONES
 from cpo.batches import Slot
 from cpo.data.dataset import Data
-from cpo.distributed import World
 from cpo.errors import UserError
 from cpo.miniature import FOLDER
 from cpo.models import Model
-from cpo.optimizer import Optimizer
+from cpo.runtime import hub, runs
+from cpo.runtime.distributed import World
+from cpo.training import training_data
+from cpo.training.optimizer import Optimizer
 
 QUICK = "--tiny --val-data none"
 

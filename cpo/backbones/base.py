@@ -10,13 +10,14 @@ import torch
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from cpo import hub, memory, miniature
+from cpo import miniature
 from cpo.backbones import files
 from cpo.backbones.files import Weights
 from cpo.errors import UserError, require
-from cpo.hub import Network
+from cpo.runtime import hub, memory
+from cpo.runtime.hub import Network
+from cpo.runtime.writing import write
 from cpo.settings import Json, ModelOptions, RunOptions
-from cpo.writing import write
 
 SAMPLING = 0  # Keys the random stream of generated images; cpo.batches has the others.
 DECODED_PIXELS = 16 * 512**2  # The most at once. The VAE needs more memory than the denoiser, so it has its own parts.

@@ -6,11 +6,11 @@ from pathlib import Path
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cpo import hub
 from cpo.backbones.base import Defaults, Published
 from cpo.backbones.files import Weights
 from cpo.backbones.stable_diffusion import StableDiffusion
-from cpo.hub import Network
+from cpo.runtime import hub
+from cpo.runtime.hub import Network
 from cpo.settings import Json
 
 # Newer transformers renamed these layers. Files keep the released names, so any version reads them.

@@ -11,9 +11,9 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from cpo import hub
 from cpo.errors import UserError, require
-from cpo.hub import Network
+from cpo.runtime import hub
+from cpo.runtime.hub import Network
 from cpo.settings import Json
 
 Weights: TypeAlias = dict[str, Tensor]

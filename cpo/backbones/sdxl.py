@@ -6,7 +6,7 @@ from torch import Tensor
 from cpo.backbones.base import Defaults, Published
 from cpo.backbones.stable_diffusion import StableDiffusion
 from cpo.errors import require
-from cpo.hub import Network
+from cpo.runtime.hub import Network
 from cpo.settings import ModelOptions
 
 CONTROLNETS = {"canny": "diffusers/controlnet-canny-sdxl-1.0", "depth": "diffusers/controlnet-depth-sdxl-1.0"}

@@ -14,7 +14,7 @@ from cpo.backbones import files
 from cpo.backbones.base import Backbone, Defaults, Noisy, Published
 from cpo.backbones.files import Weights
 from cpo.errors import require
-from cpo.hub import Network
+from cpo.runtime.hub import Network
 from cpo.settings import Json, ModelOptions
 
 

@@ -14,7 +14,7 @@ from cpo import images
 from cpo.columns import Row, is_empty
 from cpo.data import alignment, hold_out
 from cpo.data.examples import Example, Reader
-from cpo.data.sources import open_source
+from cpo.data.formats.sources import open_source
 from cpo.errors import BadLabel, BadRow, UserError, require
 from cpo.settings import DataOptions
 from cpo.tasks import Task

@@ -8,7 +8,7 @@ from PIL import Image
 
 from cpo import images
 from cpo.columns import IMAGE_COLUMNS, PROMPT_COLUMNS, Cell, Row, find_column, first_of, is_empty
-from cpo.data.files import printable
+from cpo.data.formats.files import printable
 from cpo.errors import require
 from cpo.settings import DataOptions
 from cpo.tasks.base import Label, Task

@@ -21,8 +21,8 @@ from cpo import images, presets
 from cpo.data.dataset import Data
 from cpo.miniature import DETECTORS, FOLDER, SCENES, corpus, pretrain
 from cpo.miniature.corpus import Corpus
+from cpo.runtime.writing import atomic
 from cpo.settings import Common, Json
-from cpo.writing import atomic
 
 WORK = Path("runs/miniature")
 PARTS = {  # In the order of training.

@@ -14,10 +14,10 @@ from tokenizers.pre_tokenizers import ByteLevel
 from torch import Tensor, nn
 from tqdm import trange
 
-from cpo.hub import Network
 from cpo.images import standardise
 from cpo.miniature import scenes
 from cpo.miniature.corpus import Corpus
+from cpo.runtime.hub import Network
 from cpo.tasks.keypoint_net import STRIDE, KeypointNet
 
 TOKENS = 16

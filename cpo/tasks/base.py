@@ -12,10 +12,11 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor
 
-from cpo import hub, images, memory
+from cpo import images
 from cpo.columns import CONDITION_COLUMNS, Cell, Row, find_column
 from cpo.errors import BadLabel
-from cpo.hub import Network
+from cpo.runtime import hub, memory
+from cpo.runtime.hub import Network
 from cpo.settings import Json, TaskOptions
 
 # Each task chooses these two types for itself.

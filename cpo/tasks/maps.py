@@ -6,10 +6,11 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from cpo import hub, images
+from cpo import images
 from cpo.columns import CANNY_COLUMNS, DEPTH_COLUMNS, HED_COLUMNS, LINEART_COLUMNS, Cell
 from cpo.errors import BadLabel, UserError, require
-from cpo.hub import Network
+from cpo.runtime import hub
+from cpo.runtime.hub import Network
 from cpo.tasks import edge_nets
 from cpo.tasks.base import Label, Statistics, Task, weighted_mean
 

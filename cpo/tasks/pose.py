@@ -11,10 +11,11 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from cpo import hub, images
+from cpo import images
 from cpo.columns import POSE_COLUMNS, Cell
 from cpo.errors import require
-from cpo.hub import Network
+from cpo.runtime import hub
+from cpo.runtime.hub import Network
 from cpo.settings import Json
 from cpo.tasks import keypoint_scores, keypoints
 from cpo.tasks.base import Statistics, Task

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from cpo import hub, images
+from cpo import images
 from cpo.columns import LABEL_COLUMNS, Cell, Row, find_column
 from cpo.errors import BadLabel, require
-from cpo.hub import Network
+from cpo.runtime import hub
+from cpo.runtime.hub import Network
 from cpo.settings import Json
 from cpo.tasks.base import Label, Statistics, Task
 

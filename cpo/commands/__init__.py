@@ -1,0 +1,1 @@
+"""How the stages are called: flags, plug-ins, the commands that they suggest, and the demo."""

@@ -1,0 +1,1 @@
+"""Users' files, read as rows. Nothing outside this folder knows a layout."""

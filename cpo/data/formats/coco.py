@@ -1,0 +1,174 @@
+"""COCO's JSON: keypoints, panoptic segments and captions."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from cpo import images
+from cpo.columns import Row, is_empty
+from cpo.data.formats import files, splits
+from cpo.data.formats.listings import Listing, Part
+from cpo.data.formats.source import Request, spelled
+from cpo.errors import UserError, require
+from cpo.settings import Json
+from cpo.tasks.keypoints import NAMES
+
+# The column that each kind of file fills, and what gives the kind away.
+KINDS = {"pose": rb'"keypoints"\s*:[\s\["]*[-\d]', "label_map": b'"segments_info"', "prompt": b'"caption"'}
+NUMBERS = ("keypoints", "area", "bbox")
+SIDES = {"l": "left", "r": "right"}
+
+
+def is_coco(path: Path) -> bool:
+    start = files.head(path).lstrip()
+    keys = re.search(rb'"(images|annotations|categories)"\s*:\s*\[', start)
+    return bool(start.startswith(b"{") and keys and files.contains(path, b'"image_id"'))
+
+
+def kind(path: Path) -> str:
+    """Empty for a file that holds nothing of use, such as boxes."""
+    return next((column for column, key in KINDS.items() if files.contains(path, key)), "")
+
+
+def joint_order(category: Json, path: Path) -> list[int] | None:
+    """Where COCO's joints are in this category's list; -1 for those that it lacks. None if it is COCO's own."""
+
+    def spelling(name: object) -> frozenset[str]:
+        words = splits.words(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", str(name)))
+        return frozenset(SIDES.get(word, word) for word in words)
+
+    theirs = [spelling(name) for name in category.get("keypoints") or []]
+    if not any(theirs):  # No names, or only numbers.
+        return None
+    order = [theirs.index(name) if name in theirs else -1 for name in map(spelling, NAMES)]
+    unknown = [name for at, name in enumerate(category["keypoints"]) if at not in order]
+    require(
+        not unknown or len(theirs) - len(unknown) >= 12,  # Two arms and two legs.
+        f"{path} has joints that are not COCO's, such as {unknown[:3]}. Rename them to {', '.join(NAMES)}.",
+    )
+    return None if order == list(range(len(theirs))) else order
+
+
+def category_ids(path: Path, segments: list[Json]) -> bytes:
+    """A panoptic PNG numbers its segments by colour. This is the map of their categories."""
+    numbers = np.asarray(images.decode(path).convert("RGB")).astype(np.int32) @ [1, 1 << 8, 1 << 16]
+    ids = np.zeros(numbers.shape, np.uint16)
+    for segment in segments:
+        ids[numbers == segment["id"]] = segment["category_id"]
+    return images.png(Image.fromarray(ids))
+
+
+class Coco:
+    def __init__(self, path: Path, request: Request) -> None:
+        self.path, self.request, self.kind = path, request, kind(path)
+        require(self.kind, f"{path} has no keypoints, panoptic segments or captions. Give a COCO file that has.")
+        self.subset = re.split("keypoints|panoptic|captions", path.stem)[-1]  # Such as _train2017.
+        named = request.s.caption_file
+        require(not named or Path(named).is_file(), f"--caption-file {named} does not exist.")
+        beside = path if self.kind == "prompt" else path.with_name(f"captions{self.subset}.json")
+        self.caption_file = Path(named or beside)
+
+    @cached_property
+    def captions(self) -> dict[object, list[str]]:
+        captions = defaultdict(list)
+        if self.caption_file.is_file():
+            for entry in files.read_object(self.caption_file).get("annotations", []):
+                captions[entry["image_id"]].append(entry.get("caption", ""))
+        return captions
+
+    def picture_folder(self, names: list[str]) -> Path:
+        parent, subset = Path(os.path.abspath(self.path)).parent, self.subset.strip("_")
+        bases = [parent, parent.parent, *self.path.resolve().parents[:2]]
+        folders = [base / inside / subset for base in bases for inside in ("images", "")]
+        folders += [parent / "images", parent, parent.parent / "images", parent / "data"]
+        if self.request.s.image_dir:
+            folders = [Path(os.path.abspath(self.request.s.image_dir))]
+        for folder in folders:
+            if any((folder / name).exists() for name in names[:100]):
+                return folder
+        raise UserError(f"The pictures of {self.path} were not found. Name their folder with --image-dir.")
+
+    def people(self, content: Json) -> dict[object, list[Json]]:
+        """By picture, with COCO's joints in COCO's order. A record without keypoints is only a box."""
+        orders = {category["id"]: joint_order(category, self.path) for category in content.get("categories", [])}
+        people = defaultdict(list)
+        for record in content["annotations"]:
+            if len(record.get("keypoints") or []):
+                person = {key: np.array(record[key], float).tolist() for key in NUMBERS if key in record}
+                person["iscrowd"] = int(record.get("iscrowd") or 0)
+                if order := orders.get(record.get("category_id")):
+                    joints = np.reshape([*np.ravel(person["keypoints"]), 0, 0, 0], (-1, 3))
+                    person["keypoints"] = joints[order].ravel().tolist()
+                people[record["image_id"]].append(person)
+        return people
+
+    def rows(self) -> Iterator[Row]:
+        content = files.read_object(self.path)
+        require(content.get("images"), f"{self.path} is not a COCO file: it lists no images.")
+        names = [picture["file_name"].replace("\\", "/") for picture in content["images"]]
+        self.folder = self.picture_folder(names)
+        people = self.people(content) if self.kind == "pose" else {}
+        maps = {record["image_id"]: record for record in content["annotations"] if "segments_info" in record}
+        for name, picture in zip(names, content["images"], strict=True):
+            row = {"id": images.public_name(name), "image": self.folder / name}
+            row["prompt"] = self.captions.get(picture["id"], picture.get("description"))
+            if self.kind == "pose":
+                size = int(picture.get("width") or 0), int(picture.get("height") or 0)
+                row["pose"] = {"people": people.get(picture["id"], []), "size": size}
+            elif record := maps.get(picture["id"]):
+                row["label_map"] = self.path.with_suffix("") / record["file_name"], record["segments_info"]
+            yield row
+
+    def read(self, limit: int | None) -> Listing:
+        try:
+            rows = list(self.rows())
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+            raise UserError(f"{self.path} is not in COCO's format ({error!r}). Export it again.") from None
+
+        def row_at(index: int) -> Row:
+            row = rows[index]
+            return row | {"label_map": category_ids(*row["label_map"])} if "label_map" in row else row
+
+        def paths(chosen: np.ndarray) -> Iterator[str]:
+            for index in chosen:
+                yield os.path.abspath(rows[index]["image"])
+                if "label_map" in rows[index]:
+                    yield os.path.abspath(rows[index]["label_map"][0])
+
+        def has(row: Row, column: str) -> bool:
+            if column == "pose":
+                return any(np.any(person["keypoints"]) for person in row["pose"]["people"])
+            return not is_empty(row.get(column))
+
+        labels = [] if self.kind == "prompt" else [self.kind]
+        captions = ["prompt"] if any(row["prompt"] for row in rows) else []
+        return Listing(
+            count=len(rows),
+            columns=["id", "image", *labels, *captions],
+            row=row_at,
+            has=lambda column: np.array([has(row, column) for row in rows]),
+            files=paths,
+            splits=[splits.of_folders(row["id"].split("/")[:-1]) for row in rows],
+            labels=labels,
+        )
+
+    def part(self, split: str) -> Part:
+        def identity(chosen: str) -> Iterable[bytes]:
+            yield from files.spelled_text(self.path)
+            yield from spelled([self.captions, chosen] if chosen and chosen != split else [self.captions])
+
+        return Part(split, self.read, identity)
+
+
+def most_useful(paths: list[Path], request: Request) -> list[Coco]:
+    """Of a folder's COCO files, those with the task's labels; or else those of any one kind."""
+    kinds = {path: kind(path) for path in paths}
+    present = [column for column in KINDS if column in kinds.values()]
+    best = request.condition_column(present) or next(iter(present), None)
+    return [Coco(path, request) for path in paths if kinds[path] == best]

@@ -1,0 +1,159 @@
+"""Curated data: Parquet shards that can be extended, and read a row at a time."""
+
+import bisect
+import json
+from collections import Counter
+from concurrent.futures import Executor, Future
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from cpo import images
+from cpo.columns import Row
+from cpo.data.formats.source import Source, fingerprint
+from cpo.errors import require
+from cpo.runtime import runs
+from cpo.runtime.seen import Seen
+from cpo.runtime.writing import atomic, write_json
+from cpo.settings import Json
+
+# The settings that shape the stored conditions. Each shard carries them, wherever it is copied to.
+ORIGIN = ("task", "resolution", "crop", "detector", "base_model")
+
+
+class Columns(NamedTuple):
+    """Those after id and prompt."""
+
+    pictures: list[str]
+    numbers: list[str]
+
+
+def encode(row: Row, columns: Columns) -> Row:
+    """With pictures in the form that `datasets` calls an Image."""
+    stored = {name: row.get(name) for name in ("id", "prompt", *columns.numbers)}
+    for name in columns.pictures:
+        cell = row[name]
+        content = images.png(cell) if isinstance(cell, Image.Image) else images.for_sharing(cell)
+        stored[name] = {"bytes": content, "path": None}
+    return stored
+
+
+def read_note(path: Path, name: str) -> Json:
+    """One of the notes in a shard's metadata."""
+    import pyarrow.parquet as pq
+
+    metadata = pq.read_schema(path).metadata if path.exists() else None
+    return dict(json.loads((metadata or {}).get(name.encode(), "{}")))
+
+
+def origin(path: Path) -> Json:
+    """How a Parquet file was curated. Empty if it was not, by curate.py."""
+    return runs.read_settings(path.parent) or read_note(path, "origin")
+
+
+class Finished(NamedTuple):
+    rows: list[Future[Row]]
+    keys: list[int]
+    counts: Counter[str]
+
+
+class Shard:
+    """The pairs made from one stretch of the source. counts["examples"] says how much of it is done."""
+
+    def __init__(self, path: Path, columns: Columns, origin: Json, pool: Executor) -> None:
+        self.path, self.columns, self.origin, self.pool = path, columns, origin, pool
+        self.counts = Counter(read_note(path, "counts"))
+        self.keys: list[int] = read_note(path, "seen").get("keys", [])
+        self.batches: list[Finished] = []
+
+    def add(self, rows: list[Row], counts: Counter[str]) -> None:
+        """PNG encoding runs in the pool, while the next batch is sampled."""
+        encoded = [self.pool.submit(encode, row, self.columns) for row in rows]
+        self.batches.append(Finished(encoded, [row["key"] for row in rows], counts))
+
+    def write(self) -> None:
+        import datasets
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        if not self.batches:
+            return
+        rows = pq.read_table(self.path).to_pylist() if self.path.exists() else []
+        for batch in self.batches:
+            rows += [future.result() for future in batch.rows]
+            self.keys += batch.keys
+            self.counts.update(batch.counts)
+        features = dict.fromkeys(("id", "prompt"), datasets.Value("string"))
+        features |= dict.fromkeys(self.columns.pictures, datasets.Image())
+        features |= dict.fromkeys(self.columns.numbers, datasets.Value("float64"))
+        schema = datasets.Features(features).arrow_schema
+        notes = {"counts": self.counts, "seen": {"keys": self.keys}, "origin": self.origin}
+        metadata = schema.metadata | {name: json.dumps(note) for name, note in notes.items()}
+        table = pa.Table.from_pylist(rows, schema.with_metadata(metadata))
+        with atomic(self.path) as partial:  # One row a group, so that training can read any row alone.
+            pq.write_table(table, partial, row_group_size=1, write_statistics=False, use_dictionary=False)
+
+
+def finish(folder: Path, columns: Columns) -> Counter[str]:
+    """Write summary.json, which marks the data as complete and is its index. Returns the counts."""
+    total: Counter[str] = Counter()
+    shards, seen = {}, Seen()
+    for path in sorted(folder.glob("train-*.parquet")):
+        counts = Counter(read_note(path, "counts"))
+        total.update(counts, bytes=path.stat().st_size)
+        shards[path.name] = counts["pairs"]
+        seen.trained.update(read_note(path, "seen").get("keys", []))
+    require(total["pairs"], f"No pair could be made ({dict(total)}). Check the data and the detector.")
+    seen.save(folder)
+    summary = {
+        "limit": runs.read_settings(folder)["limit"],
+        "counts": total,
+        "columns": ["id", "prompt", *columns.pictures, *columns.numbers],
+        "shards": shards,
+    }
+    write_json(folder / "summary.json", summary)
+    return total
+
+
+def is_complete(folder: Path) -> bool:
+    """Raising --limit makes finished data unfinished again."""
+    path = folder / "summary.json"
+    return path.exists() and json.loads(path.read_bytes())["limit"] == runs.read_settings(folder)["limit"]
+
+
+def read_curated(folder: Path) -> Source:
+    import pyarrow.parquet as pq
+
+    require(is_complete(folder), f"The curation in {folder} is unfinished. Run its curate.py command again.")
+    summary = json.loads((folder / "summary.json").read_bytes())
+    paths = [folder / name for name in summary["shards"]]
+    starts = [0, *accumulate(summary["shards"].values())]
+
+    footer = lru_cache(maxsize=32)(pq.read_metadata)  # Parsing one takes longer than reading a row.
+
+    def row(index: int) -> Row:
+        shard = bisect.bisect_right(starts, index) - 1
+        require(paths[shard].exists(), f"{paths[shard]} is gone. Run curate.py again to remake it.")
+        with pq.ParquetFile(paths[shard], metadata=footer(paths[shard])) as file:
+            return dict(file.read_row_group(index - starts[shard], use_threads=False).to_pylist()[0])
+
+    def filled(column: str, rows: np.ndarray) -> int | None:
+        if column != "prompt":
+            return len(rows)
+        captions = summary["counts"].get("captions")
+        if captions in (0, starts[-1]) or len(rows) == starts[-1] and captions:
+            return min(int(captions), len(rows))
+        return None
+
+    return Source(
+        row=row,
+        count=starts[-1],
+        columns=summary["columns"],
+        fingerprint=fingerprint([summary["shards"], summary["counts"]["bytes"]]),
+        filled=filled,
+        origin=runs.read_settings(folder),
+    )

@@ -1,0 +1,36 @@
+"""Tying a run to its inputs, so that stored work is never combined with changed data or models."""
+
+from pathlib import Path
+
+from cpo.backbones import Backbone
+from cpo.data import contents
+from cpo.data.dataset import Data
+from cpo.errors import require
+from cpo.runtime import hub
+from cpo.runtime.runs import Run
+from cpo.settings import Common, Json
+from cpo.tasks import Task
+
+MODEL_FLAGS = ("detector", "adapter", "reward_model", "quality_model")
+
+
+def of_models(s: Common, backbone: Backbone) -> Json:
+    """Stamps of the base model, of the user's plug-ins, and of those other models that are the user's own files."""
+    in_use = s.values().keys() - s.unused()
+    stamps = hub.local_stamps(**{name: getattr(s, name) for name in MODEL_FLAGS if name in in_use})
+    stamps |= {f"plugin_{Path(file).stem}_stamp": hub.stamp(file) for file in s.plugin}
+    return stamps | {"base_model_stamp": backbone.stamp()}
+
+
+def to_data(run: Run, data: Data, verb: str) -> None:
+    """Say what the data holds, try its first rows, and refuse it if it has changed."""
+    run.world.say(f"{verb} {data.describe()}")
+    data.probe()
+    run.tie(**run.world.on_first(lambda: contents.fingerprints(data, run.saved)))
+
+
+def open_images(run: Run, s: Common, task: Task, verb: str, split: str, share: float = 0.0) -> Data:
+    data = Data(s, task, split, share)
+    require(data.kind == "images", f"{s.data} holds {data.kind}, but this needs source images. Give those to --data.")
+    to_data(run, data, verb)
+    return data

@@ -1,0 +1,1 @@
+"""All that surrounds the loop in evaluate.py."""

@@ -1,0 +1,1 @@
+"""Scores of generated images, for validation and evaluation alike."""

@@ -1,0 +1,1 @@
+"""What any stage needs of its machine: processes, memory, signals, the hub and output folders."""

@@ -1,0 +1,121 @@
+"""An output folder: one stage's own, with one writer at a time, tied to one set of settings and inputs."""
+
+import json
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+
+from cpo.errors import UserError, require
+from cpo.runtime import distributed
+from cpo.runtime.distributed import World
+from cpo.runtime.writing import write_json
+from cpo.settings import Json, RunOptions
+
+FORMAT = 2
+# What a folder of format 1 implies, since its release had no such flags.
+FORMAT_1 = {"crop": False, "hold_out": 0.0, "regulariser": "fresh", "automatic": []}
+ALWAYS_FREE = ("format", "out", "device", "compile", "precision", "dry_run", "plugin")
+
+
+@dataclass(frozen=True)
+class Rules:
+    """When a stage may go on in a folder that it has used before."""
+
+    stage: str
+    work: tuple[str, ...]  # The files that must not mix with another run's. Without any, the run starts afresh.
+    free: tuple[str, ...] = ()  # The settings that may change,
+    grows: tuple[str, ...] = ()  # and those that may only be raised.
+
+
+def read_settings(folder: Path) -> Json:
+    """What a stage recorded in this folder; empty if none did."""
+    try:
+        saved = json.loads((folder / "settings.json").read_bytes())
+        version, _ = saved["format"], saved["stage"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+    require(version <= FORMAT, f"{folder} has format {version}, from a newer release. Upgrade to read it.")
+    return dict(FORMAT_1 | saved if version == 1 else saved)
+
+
+def claim(folder: Path, rules: Rules) -> Json:
+    """Refuse a folder that is neither empty nor the stage's own. Returns the settings of the work in it, if any."""
+    require(not folder.is_file(), f"{folder} is a file. Name a folder to write to.")
+    saved = read_settings(folder)
+    if saved:
+        require(saved["stage"] == rules.stage, f"{folder} belongs to {saved['stage']}.py. Choose another folder.")
+    elif folder.exists():
+        foreign = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+        require(not foreign, f"{folder} holds files that are not this stage's: {foreign[:3]}. Choose an empty folder.")
+    has_work = any(next(folder.glob(pattern), None) for pattern in rules.work)
+    return saved if has_work else {}
+
+
+class Run:
+    """Holds the output folder while a stage writes to it. `saved` is empty unless there is work to continue."""
+
+    def __init__(self, rules: Rules, s: RunOptions, world: World) -> None:
+        self.rules, self.s, self.world, self.folder = rules, s, world, Path(s.out)
+        self.saved = world.on_first(lambda: claim(self.folder, rules))
+        self.inputs: Json = {}
+
+    @property
+    def settings(self) -> Json:
+        return {"format": FORMAT, "stage": self.rules.stage} | self.s.values() | self.inputs
+
+    def recall(self, names: Collection[str]) -> None:
+        """Take these settings from the run that is being continued: what was worked out once stays as it was."""
+        for name in set(names) & self.saved.keys():
+            setattr(self.s, name, self.saved[name])
+
+    def continues(self, name: str, old: object, new: object) -> bool:
+        if new == "auto" and name in self.saved.get("automatic", ()):
+            return True  # It is yet to be worked out.
+        if name in self.rules.grows and isinstance(old, int):
+            return not isinstance(new, int) or new >= old  # None is no limit.
+        if isinstance(old, dict) and isinstance(new, dict):
+            return old.items() <= new.items()
+        return old == new
+
+    def tie(self, **inputs: object) -> None:
+        """Add fingerprints of the inputs, and refuse to go on if they or the settings have changed."""
+        self.inputs |= inputs
+        free = {*ALWAYS_FREE, *self.rules.free, *self.s.unused()}
+        differences = [
+            f"{name} was {self.saved[name]!r} and is now {new!r}"
+            for name, new in self.settings.items()
+            if name in self.saved and name not in free and not self.continues(name, self.saved[name], new)
+        ]
+        require(
+            not differences,
+            f"{self.folder} holds a run with other settings or changed inputs: {'; '.join(differences)}. "
+            "Restore them to continue it, or choose another --out.",
+        )
+
+    def record(self) -> None:
+        """Write settings.json, which marks the folder as the stage's own. It comes before any other file."""
+        self.tie()
+        self.world.on_first(lambda: write_json(self.folder / "settings.json", self.settings))
+
+
+@contextmanager
+def start(rules: Rules, s: RunOptions) -> Iterator[Run]:
+    """How every stage opens: join the other processes, then claim and lock the output folder."""
+    lock = filelock.FileLock(Path(s.out, ".lock"), timeout=0)
+
+    def acquire() -> None:
+        claim(Path(s.out), rules)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise UserError(f"Another run is writing to {s.out}. Wait for it, or choose another --out.") from None
+
+    with distributed.start(s) as world:
+        world.on_first(acquire)
+        try:
+            yield Run(rules, s, world)
+        finally:
+            lock.release()

@@ -1,0 +1,49 @@
+"""Training logs: a JSON object a line, mirrored to TensorBoard."""
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+
+from cpo.runtime.distributed import World
+from cpo.runtime.writing import write
+from cpo.settings import Json
+
+
+class Log:
+    """Opening drops what was logged after step `last`, since those steps will run again.
+
+    Every process keeps `rows`, so that all take the same decisions. Only the first writes.
+    """
+
+    def __init__(self, path: Path, last: int, world: World) -> None:
+        self.path, self.last, self.board = path, last, None
+        self.rows: list[Json] = world.on_first(self.rewind)
+        if world.rank == 0:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.board = SummaryWriter(str(path.parent / "tensorboard" / path.stem), purge_step=last + 1)
+
+    def rewind(self) -> list[Json]:
+        lines = self.path.read_text().split("\n")[:-1] if self.path.exists() else []  # The last may be cut short.
+        lines = [line for line in lines if json.loads(line)["step"] <= self.last]
+        write(self.path, "".join(line + "\n" for line in lines))
+        return [json.loads(line) for line in lines]
+
+    def add(self, step: int, values: dict[str, float], **notes: object) -> None:
+        finite = {key: value for key, value in values.items() if math.isfinite(value)}
+        self.rows.append({"step": step} | {key: finite.get(key) for key in values} | notes)
+        if self.board:
+            with self.path.open("a") as file:
+                print(json.dumps(self.rows[-1]), file=file)
+            for key, value in finite.items():
+                self.board.add_scalar(key, value, step)
+
+    def show(self, step: int, picture: np.ndarray) -> None:
+        if self.board:
+            self.board.add_image("samples", picture, step, dataformats="HWC")
+
+    def close(self) -> None:
+        if self.board:
+            self.board.close()

@@ -1,0 +1,88 @@
+"""README.md in a trained ControlNet's folder. People publish it, so it names no local path."""
+
+from dataclasses import fields
+from pathlib import Path
+
+from cpo.data.dataset import Data
+from cpo.objectives import Objective
+from cpo.report import escape, markdown_table
+from cpo.runtime import hub
+from cpo.settings import Json
+from cpo.training.validation import Validation, Verdict
+
+# Of the base models that we know, as the hub spells them. What is trained on one inherits its terms.
+LICENCES = {
+    "stable-diffusion-v1-5/stable-diffusion-v1-5": "creativeml-openrail-m",
+    "stabilityai/stable-diffusion-xl-base-1.0": "openrail++",
+    "black-forest-labs/FLUX.1-dev": "flux-1-dev-non-commercial-license",
+    "miniature:stable-diffusion": "apache-2.0",
+    "miniature:photos": "apache-2.0",
+}
+HUB_LICENCES = ("creativeml-openrail-m", "openrail++", "apache-2.0")  # The hub lists any other as "other".
+SETTINGS = ("backbone", "resolution", "crop", "batch_size", "lr", "warmup", "ema", "prompt_dropout", "seed")
+
+
+def name_of(location: str) -> str:
+    """A hub id as it is; of a local path, only the last part."""
+    path = Path(location).expanduser()
+    return hub.public(str(path.resolve()) if path.exists() else location)
+
+
+def front_matter(settings: Json) -> str:
+    base = settings["base_model"]
+    licence = LICENCES.get(base, "other")
+    lines = ["library_name: diffusers", "tags: [controlnet, condition-preference-optimization]"]
+    lines.append(f"license: {licence if licence in HUB_LICENCES else 'other'}")
+    if base in LICENCES and not base.startswith("miniature:"):
+        lines.append(f"base_model: {base}")
+    return "\n".join(["---", *lines, "---"])
+
+
+def scores(validation: Validation | None, verdict: Verdict | None) -> str:
+    if not validation or not verdict:
+        return "None: this run had no validation data."
+    start = validation.verdicts["start"]
+    rows = [
+        [validation.task.name_of(key), f"{start.values[key]:.4g}", f"{value:.4g}"]
+        for key, value in verdict.values.items()
+    ]
+    source = validation.data.name
+    data = escape(str(source._replace(location=name_of(source.location))))
+    return (
+        f"On {len(verdict.by_example)} images of {data} that it was not trained on, at CFG {validation.s.cfg:g}.\n\n"
+        + markdown_table(["", "start", f"these weights (step {verdict.step})"], rows)
+    )
+
+
+def text(
+    settings: Json, objective: Objective, data: Data, validation: Validation | None, verdict: Verdict | None
+) -> str:
+    own_flags = list(objective.reads)
+    if objective.flags:
+        own_flags += [field.name for field in fields(objective.flags)]
+    base, start = (escape(name_of(settings[key])) for key in ("base_model", "controlnet"))
+    origin = [
+        ["base model", base],
+        ["started from", f"{start}, SHA-256 {settings['controlnet_sha256'][:16]}"],
+        ["data", f"{data.count:,} {data.kind} of {escape(name_of(data.name.location))}"],
+        ["detector", escape(name_of(settings["detector"]))],
+    ]
+    values = [[name, escape(name_of(str(settings[name])))] for name in ("objective", "steps", *SETTINGS, *own_flags)]
+    licence = LICENCES.get(settings["base_model"])
+    terms = f"Its licence is {licence}." if licence else "Look up its licence before you share them."
+    sections = [
+        front_matter(settings),
+        f"# A ControlNet for {escape(settings['task'])}",
+        "Trained with a reference implementation of "
+        "[Condition Preference Optimization](https://arxiv.org/abs/2511.04753).",
+        "## Origin",
+        markdown_table(["", ""], origin),
+        "## Settings",
+        markdown_table(["setting", "value"], values),
+        "## Held-out scores",
+        scores(validation, verdict),
+        "## Licence",
+        f"These weights inherit the terms of {base}. {terms} The terms of the starting ControlNet and of the "
+        "data apply too.",
+    ]
+    return "\n\n".join(sections) + "\n"
