@@ -7,7 +7,8 @@ e(c) = ‖ε − ε_*(x_t, c, t)‖², Eq. 8 defines
 
     α = β T ω,    d_θ = e_θ(c^w) − e_θ(c^l),    d_ref = e_ref(c^w) − e_ref(c^l).
 
-DPO has the same d, over two images x^w, x^l and one condition.
+DPO has the same d, over two images x^w, x^l and one condition. As in Diffusion-DPO's code, ω is the same at every t,
+and the flag --beta stands for 2 β T ω. So α = beta / 2.
 """
 
 from typing import TYPE_CHECKING
@@ -78,6 +79,40 @@ def total_loss(cpo: Tensor, pretrain: Tensor, reg_weight: float) -> Tensor:
 def reversed_hinge(d_theta: Tensor, d_ref: Tensor, alpha: float, margin: float | None) -> Tensor:
     """Only in the authors' code, which mixes it into Eq. 10:  (1 − λ_CPO) · max(m − d_θ, 0)."""
     return (1 - cpo_weight(d_theta, d_ref, alpha)) * hinge(-d_theta, margin)
+
+
+# Ours, not the paper's. They are the defaults wherever the paper's own were not tuned: docs/training.md.
+
+
+def automatic_scale(d_ref: Tensor) -> tuple[float, float]:
+    """α and m for a model that Table 9 does not cover. Both are in the units of d, so they follow its size.
+
+    With r the root mean square of the reference's d, α = 1 / r and m = 3 r.
+    """
+    r = size_of(d_ref)
+    return 1 / r, 3 * r
+
+
+def size_of(d: Tensor) -> float:
+    """The root mean square, to three digits, so that it does not depend on how batches were split."""
+    return float(f"{d.square().mean().sqrt():.3g}")
+
+
+def anchor(prediction: Tensor, reference: Tensor) -> Tensor:
+    """L_anchor = the mean over channels of (the spatial mean of ε_θ − ε_ref)². (B, C, H, W) to (B,).
+
+    A latent channel's mean is the image's overall colour, which Eq. 11 leaves free to drift.
+    """
+    return (prediction - reference).mean((2, 3)).square().mean(1)
+
+
+def guided_loss(prediction: Tensor, reference: Tensor, uncontrolled: Tensor, w: float) -> Tensor:
+    """L = ‖ε_θ(c) − [ε_ref(c) + w (ε_ref(c) − ε_base)]‖², where ε_base has no ControlNet.
+
+    This is guidance distillation (Meng et al., 2023, arXiv:2210.03142), applied to the condition. Given x_t, the
+    target holds neither ε nor a sampled loser, so both sources of variance in Appendix C are gone.
+    """
+    return denoising_error(reference + w * (reference - uncontrolled), prediction)
 
 
 # ControlNet++ (Li et al., 2024)

@@ -3,9 +3,8 @@
 import runpy
 import sys
 
-COMMANDS = {name: f"cpo.stages.{name}" for name in ("curate", "train", "evaluate", "loss")} | {
-    "demo": "cpo.commands.demo"
-}
+COMMANDS = {name: f"cpo.stages.{name}" for name in ("curate", "train", "evaluate", "loss")}
+COMMANDS["demo"] = "cpo.commands.demo"
 
 
 def main() -> None:

@@ -28,6 +28,10 @@ class Model:
         all_hints = torch.cat([hints[id(c)] for _, c in inputs])
         return self.backbone.predict(self.net, all_x_t, all_hints).chunk(len(inputs))
 
+    def without_control(self, x_t: Noisy, c: Tensor) -> Tensor:
+        """ε(x_t, t) of the base model alone: this model at a control scale of 0."""
+        return self.backbone.predict_uncontrolled(self.net, x_t, self.backbone.hint(self.net, c))
+
     def generate(self, examples: list[Example], sample: int, cfg: float) -> list[np.ndarray]:
         """G: one uint8 picture for each example's prompt and condition. Each `sample` starts from other noise."""
         padded = examples + examples[-1:] * (self.backbone.compiled_batch - len(examples))  # A new shape recompiles.

@@ -9,6 +9,7 @@ import tyro
 from cpo.errors import require
 
 Json: TypeAlias = dict[str, Any]
+Side: TypeAlias = Literal["both", "prompted"]
 
 
 def flag(name: str) -> str:
@@ -76,6 +77,8 @@ class ModelOptions(Resolution):
     negative_prompt: str = ""
     control_scale: float = 1.0
     """Multiplies the ControlNet's output when sampling."""
+    control_side: Side = "both"
+    """The halves of CFG that get the ControlNet. With `prompted`, CFG also guides towards the condition."""
     adapter: str = "facebook/dinov2-small"
     """With --backbone dinov2: the model that a plain ControlNet's new adapter starts from."""
     adapter_resize: Literal["nearest", "bicubic"]
@@ -182,7 +185,8 @@ class TrainingOptions(Common):
         return set(VALIDATION_FLAGS) if self.val_data == "none" else set()
 
 
-VALIDATION_FLAGS = ("val_limit", "val_every", "cfg", "judge", "sampler_steps", "negative_prompt", "control_scale")
+SAMPLING_FLAGS = ("sampler_steps", "negative_prompt", "control_scale", "control_side")
+VALIDATION_FLAGS = ("val_limit", "val_every", "cfg", "judge", *SAMPLING_FLAGS)
 
 
 def check_hold_out(share: float) -> None:

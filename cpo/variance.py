@@ -21,7 +21,7 @@ from cpo.miniature import scenes
 from cpo.models import Model
 from cpo.runtime import runs
 from cpo.runtime.writing import write_json
-from cpo.settings import READING_FLAGS, Common, Json
+from cpo.settings import READING_FLAGS, SAMPLING_FLAGS, Common, Json
 from cpo.variance_report import BANDS
 
 Difference = Callable[[Model, Batch], Tensor]  # A batch of pairs to their d.
@@ -58,7 +58,7 @@ class Settings(Common):
         self.controlnet = presets.controlnet(self, self.controlnet)
 
     def unused(self) -> set[str]:
-        sampling = {"sampler_steps", "negative_prompt", "control_scale", "judge", "compile"}
+        sampling = {*SAMPLING_FLAGS, "judge", "compile"}
         return {"data", *READING_FLAGS} | sampling | presets.unused(self)
 
 

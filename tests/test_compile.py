@@ -28,7 +28,7 @@ def check_compiled_against_eager(monkeypatch, base, tolerance, **flags):
     eager, before = train("eager", "off"), graphs["unique_graphs"]
     assert train("compiled", "on") == pytest.approx(eager, rel=tolerance)
     assert graphs["unique_graphs"] > before
-    monkeypatch.setattr(training, "micro_batch", recomputing)
+    monkeypatch.setattr(setup, "micro_batch", recomputing)
     assert train("recomputed", "on") == pytest.approx(eager, rel=tolerance)
 
     loaded = cpo.load(**flags, compile="on")

@@ -7,15 +7,16 @@ from helpers import ROOT
 
 # A module may import from its own line and those above it.
 LAYERS = [
-    "errors metadata settings writing signals columns miniature miniature.scenes",
-    "distributed runs hub images seen bootstrap memory",
+    "errors metadata settings columns miniature miniature.scenes",
+    "runtime images",
     "tasks backbones",
+    "data.formats",
     "data",
-    "models batches optimizer objectives quality image_reward scoring report plots variance_report logs"
-    " checkpoints generated hints ties training_data validation model_card curation progress study_results notebook",
+    "models batches objectives metrics report plots variance_report study_results notebook",
     "presets",
-    "cli training evaluation variance interactive",
-    "demo __init__ __main__ stages miniature.corpus miniature.pretrain miniature.build",
+    "commands",
+    "curation training evaluation variance interactive",
+    "__init__ __main__ stages miniature.corpus miniature.pretrain miniature.build",
 ]
 RANKS = {name: rank for rank, line in enumerate(LAYERS) for name in line.split()}
 MODULES = sorted(ROOT.glob("cpo/**/*.py"))

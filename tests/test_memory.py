@@ -84,7 +84,7 @@ def test_the_trial_holds_everything_and_changes_nothing(monkeypatch, flags):
         return choose(run, s, objective, data, models, optimizer)
 
     choose = setup.micro_batch
-    monkeypatch.setattr(training, "micro_batch", tried_on_the_cpu)
+    monkeypatch.setattr(setup, "micro_batch", tried_on_the_cpu)
     monkeypatch.setattr(memory, "can_try", lambda device: True)
     assert same_weights(run("train", flags, "tried"), plain) and "done" in tried
 

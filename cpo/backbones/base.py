@@ -31,6 +31,9 @@ class Noisy(NamedTuple):
     target: Tensor  # What the model should predict: the noise, or FLUX's velocity.
     context: list[Tensor]  # The prompt's encoding, and any activations that no condition changes.
 
+    def rows(self, part: slice) -> "Noisy":
+        return Noisy(self.x_t[part], self.t[part], self.target[part], [tensor[part] for tensor in self.context])
+
 
 def concat(*parts: Noisy) -> Noisy:
     x_t, t, target, contexts = zip(*parts, strict=True)
@@ -71,6 +74,7 @@ class Backbone(ABC):
     blocks: tuple[str, ...]  # The classes that are worth compiling.
     sampler: str
     has_miniature = False  # Whether --tiny's models fit it.
+    has_sides = True  # Whether CFG runs an unprompted and a prompted half, which --control-side tells apart.
     vae_overflows = False  # In float16. It then runs in float32.
 
     denoiser: Network
@@ -239,6 +243,10 @@ class Backbone(ABC):
     @abstractmethod
     def predict(self, controlnet: Network, noisy: Noisy, hint: Tensor, scale: float = 1.0) -> Tensor:
         """The model's estimate of `noisy.target`, in float32."""
+
+    def predict_uncontrolled(self, controlnet: Network, noisy: Noisy, hint: Tensor) -> Tensor:
+        """The base model's own estimate. A backbone can override this to leave out the ControlNet's pass."""
+        return self.predict(controlnet, noisy, hint, scale=0.0)
 
     @abstractmethod
     def scales(self, t: Tensor) -> tuple[Tensor, Tensor]:

@@ -29,6 +29,7 @@ class Flux(Backbone):
     controlnet_class = "FluxControlNetModel"
     blocks = ("FluxTransformerBlock", "FluxSingleTransformerBlock")
     sampler = "FlowMatchEuler"
+    has_sides = False
 
     @staticmethod
     def preset(task: Published) -> Defaults:

@@ -5,6 +5,7 @@ encoder depends on neither the condition nor the trained weights: it runs once f
 without gradients, and the four passes of Eq. 7 share it.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -145,20 +146,32 @@ class StableDiffusion(Backbone):
             steered = [h.add(conv(c), alpha=scale) for h, conv, c in zip(features, zero_convs, controls, strict=True)]
         return decoder(self.denoiser, time, steered, text[0]).float()
 
+    def predict_uncontrolled(self, controlnet: Network, noisy: Noisy, hint: Tensor) -> Tensor:
+        time, *features = noisy.context[self.text_parts :]
+        return decoder(self.denoiser, time, features, noisy.context[0]).float()
+
+    def predict_sides(self, controlnet: Network, noisy: Noisy, hint: Tensor) -> Sequence[Tensor]:
+        """CFG's unprompted and prompted estimates. `noisy` holds the batch twice, in that order."""
+        scale, half = self.s.control_scale, len(hint)
+        if self.s.control_side == "both":
+            return self.predict(controlnet, noisy, torch.cat([hint, hint]), scale).chunk(2)
+        unprompted = self.predict_uncontrolled(controlnet, noisy.rows(slice(half)), hint)
+        return unprompted, self.predict(controlnet, noisy.rows(slice(half, None)), hint, scale)
+
     def denoise(self, controlnet: Network, x: Tensor, hint: Tensor, prompts: list[str], cfg: float) -> Tensor:
         text = self.text(prompts)
         if cfg != 1:  # Classifier-free guidance: the batch twice, first with the negative prompt.
             sides = zip(self.negative_text(), text, strict=True)
             text = [torch.cat([negative.expand_as(positive), positive]) for negative, positive in sides]
-            hint = torch.cat([hint, hint])
         self.solver.set_timesteps(self.s.sampler_steps)
         self.solver.sigmas = self.solver.sigmas.to(self.device, non_blocking=True)  # Or it waits to copy each one.
         for t in self.solver.timesteps.tolist():
             x_t = x if cfg == 1 else torch.cat([x, x])
             noisy = self.share(x_t, torch.full((len(x_t),), t, device=self.device), x_t, text)
-            prediction = self.predict(controlnet, noisy, hint, self.s.control_scale)
-            if cfg != 1:
-                unguided, prompted = prediction.chunk(2)
-                prediction = unguided + cfg * (prompted - unguided)
+            if cfg == 1:
+                prediction = self.predict(controlnet, noisy, hint, self.s.control_scale)
+            else:
+                unprompted, prompted = self.predict_sides(controlnet, noisy, hint)
+                prediction = unprompted + cfg * (prompted - unprompted)
             x = self.solver.step(prediction, t, x).prev_sample
         return x

@@ -12,7 +12,7 @@ CLONE = Path(__file__).resolve().parents[2]
 LEADING = ("plugin", "backbone", "tiny")
 CARRIED = (
     *("base_model", "adapter", "adapter_resize", "resolution", "crop", "detector", "judge"),
-    *("negative_prompt", "control_scale", "seed", "device", "precision"),
+    *("negative_prompt", "control_scale", "control_side", "seed", "device", "precision"),
 )
 
 
