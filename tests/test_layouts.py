@@ -1,6 +1,5 @@
 """Every file is accounted for: splits, captions and labels, wherever people put them."""
 
-import hashlib
 import io
 import json
 import os
@@ -18,7 +17,7 @@ from PIL import Image, ImageDraw, ImageOps, PngImagePlugin
 
 from cpo import images
 from cpo.data import contents
-from cpo.data.formats import parquet
+from cpo.data.formats import parquet, row_groups
 from cpo.errors import UserError
 from cpo.miniature import scenes
 from cpo.tasks.keypoints import NAMES
@@ -87,7 +86,7 @@ def prompts(source="in", **changes):
 def test_splits_by_folder_and_name(names):
     put_all(names)
     assert (stems(), stems(split="validation"), stems("in:val"), stems("in:train")) == ("ab", "c", "c", "ab")
-    assert data("in").source.fingerprint != data("in:val").source.fingerprint
+    assert contents.digest(data("in"), 1) != contents.digest(data("in:val"), 1)
     assert data("in", share=0.5).has_validation_split
     with pytest.raises(UserError, match="no split 'nonsense'.*train, validation"):
         data("in:nonsense")
@@ -137,7 +136,6 @@ def test_splits_by_column(name, limit):
     by_column(name)
     for source in ("in", f"in/{name}"):
         assert (prompts(source, limit=limit), prompts(f"{source}:validation", limit=limit)) == ("ab", "c")
-    assert data("in").source.fingerprint == data("in", limit=1).source.fingerprint != data("in:val").source.fingerprint
 
 
 def test_a_spreadsheets_spelling():
@@ -340,18 +338,10 @@ def test_a_copy_holds_the_same_and_a_replaced_picture_does_not():
     put_all("a.png b.png")
     put_lines("metadata.jsonl", [{"file_name": name, "url": f"http://x/{name}"} for name in ("a.png", "b.png")])
     shutil.copytree("in", "copy")
-    before = data("in").source.stamp(1), data("in").source.stamp(2)
     assert contents.digest(data("in"), 2) == contents.digest(data("copy"), 2)
     put("b.png", photo(1))
     assert contents.digest(data("in"), 2) != contents.digest(data("copy"), 2)
-    assert data("in").source.stamp(1) == before[0] and data("in").source.stamp(2) != before[1]
-
-
-@pytest.mark.parametrize("text", ["café \\ \t 🌷", "it's", '"quoted"', '"it\'s"'])
-def test_a_tables_fingerprint_is_the_one_that_stored_runs_hold(text):
-    content = f"file_name,text\r\na.png,{text}\r\n"
-    Path("table.csv").write_bytes(content.encode("utf-8-sig"))
-    assert data("table.csv").source.fingerprint == hashlib.sha256(ascii(content).encode()).hexdigest()[:16]
+    assert contents.digest(data("in"), 1) == contents.digest(data("copy"), 1)
 
 
 def test_a_large_table_is_not_held_in_memory_and_a_limit_parses_less():
@@ -386,7 +376,7 @@ def test_webdataset_shards():
 def test_parquet_is_read_in_place_unless_its_groups_are_too_large(monkeypatch):
     put_parquet("all.parquet", "abcde", row_group_size=2)
     before = set(parquet.cache_folder().parent.rglob("*.arrow"))
-    monkeypatch.setattr(parquet, "KEPT_BYTES", 1)
+    monkeypatch.setattr(row_groups, "KEPT_BYTES", 1)
     assert [data("in").row(index)["text"] for index in (4, 0, 3)] == list("ead")
     assert set(parquet.cache_folder().parent.rglob("*.arrow")) == before
     monkeypatch.setattr(parquet, "LARGEST_GROUP", 1)

@@ -8,7 +8,6 @@ import pytest
 from helpers import data, lines, photographs, rows, run
 from safetensors.torch import load_file, save_file
 
-from cpo.data import contents
 from cpo.errors import UserError
 from cpo.miniature import FOLDER, scenes
 
@@ -36,7 +35,7 @@ def test_a_tables_picture_is_replaced(stage):
     flags = f"{STAGES[stage]} --data {table()}"
     run(stage, flags)
     scenes.scene("test", 0)["image"].save("photos/001.png")
-    with pytest.raises(UserError, match="data_contents was"):
+    with pytest.raises(UserError, match="data_sha256 was"):
         run(stage, flags)
 
 
@@ -64,7 +63,7 @@ def test_a_caption_is_edited_to_the_same_length_before_the_limit_is_raised():
     run("curate", f"{flags} --limit 2")
     caption = Path("photos/000.txt")
     caption.write_text(caption.read_text()[::-1])
-    with pytest.raises(UserError, match="data_contents was"):
+    with pytest.raises(UserError, match="data_sha256 was"):
         run("curate", flags)
 
 
@@ -74,17 +73,6 @@ def test_a_copy_of_the_work_continues():
     run("curate", f"{flags} --limit 2")
     shutil.copytree(".", "../there", copy_function=shutil.copyfile), os.chdir("../there")
     assert len(rows(run("curate", flags))) == 3
-
-
-def test_large_data_is_sampled_and_its_other_files_are_only_looked_at(monkeypatch):
-    monkeypatch.setattr(contents, "MOST_ROWS", 2)
-    opened, read, read_bytes = data(table(8)), [], Path.read_bytes
-    monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path.name) or read_bytes(path))
-    before = contents.digest(opened, 8)
-    assert len(read) == 2
-    unread = next(path for path in Path("photos").iterdir() if path.name not in read)
-    scenes.scene("test", 0)["image"].save(unread)
-    assert contents.digest(data("table.csv"), 8) != before
 
 
 def test_training_keeps_its_limit():

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from cpo.data.formats import parquet, splits
 from cpo.data.formats.listings import Joined, Part
-from cpo.data.formats.source import Request, Source, digest, fingerprint, spelled
+from cpo.data.formats.source import Request, Source, fingerprint
 from cpo.errors import require
 from cpo.runtime import hub, writing
 from cpo.settings import Json
@@ -29,7 +29,7 @@ def pick_split(request: Request, names: Iterable[str]) -> str:
     return request.split if request.split in spellings.values() else spellings[splits.choose(request, spellings)]
 
 
-def as_source(parts: list[Part], names: list[str], chosen: str, request: Request, identity: object) -> Source:
+def as_source(parts: list[Part], names: list[str], chosen: str, request: Request) -> Source:
     """The parts are those of the `chosen` one of the splits' `names`."""
 
     def undivided(part: Part) -> Part:
@@ -39,7 +39,7 @@ def as_source(parts: list[Part], names: list[str], chosen: str, request: Request
         joined = Joined(list(map(undivided, parts)), replace(request, named=False))
     else:
         joined = Joined([replace(part, split=splits.canonical(chosen)) for part in parts], request)
-    source = joined.source(digest([*spelled([identity]), *joined.split_by_rows()]))
+    source = joined.source()
     if len(names) > 1:
         source.split, source.splits = splits.canonical(chosen), tuple(map(splits.canonical, names))
     return source
@@ -54,14 +54,14 @@ def read_saved(path: Path, request: Request) -> Source:
         chosen = pick_split(request, names)
         dataset = dataset[chosen]
     listing = parquet.of_table(dataset.data.table, [file["filename"] for file in dataset.cache_files])
-    return as_source([Part("", lambda limit: listing)], names, chosen, request, dataset._fingerprint)
+    return as_source([Part("", lambda limit: listing)], names, chosen, request)
 
 
 def save_first_rows(stream: Any, limit: int, path: Path) -> None:
     """Counts by itself, since `take` on a stream of Arrow tables reads all of it first."""
     tables = stream.with_format("arrow").iter(min(limit, 64))
     first = next(tables)
-    with closing(tables), pa.ipc.new_stream(str(path), first.schema) as writer:
+    with closing(tables), path.open("wb") as sink, pa.ipc.new_stream(sink, first.schema) as writer:
         for table in chain([first], tables):
             writer.write_table(table[:limit])
             if (limit := limit - len(table)) <= 0:
@@ -147,6 +147,6 @@ def read_hub(request: Request) -> Source:
     else:
         listing = parquet.of_table(pa.concat_tables(map(parquet.mapped, paths)))
         parts = [Part("", lambda limit: listing)]
-    source = as_source(parts, list(note), chosen, request, [[(request.name, 0)], request.split])
-    source.stamp = lambda count: ""  # The times of a cache's files say nothing of their contents.
+    source = as_source(parts, list(note), chosen, request)
+    source.sizes = lambda count: ""  # The same rows lie in other files once --limit is raised.
     return source

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from cpo import images
 from cpo.columns import Row, is_empty
 from cpo.data.formats import files, splits
 from cpo.data.formats.listings import Listing, Part
-from cpo.data.formats.source import Request, spelled
+from cpo.data.formats.source import Request
 from cpo.errors import UserError, require
 from cpo.settings import Json
 from cpo.tasks.keypoints import NAMES
@@ -154,16 +154,13 @@ class Coco:
             row=row_at,
             has=lambda column: np.array([has(row, column) for row in rows]),
             files=paths,
+            table=self.path,
             splits=[splits.of_folders(row["id"].split("/")[:-1]) for row in rows],
             labels=labels,
         )
 
     def part(self, split: str) -> Part:
-        def identity(chosen: str) -> Iterable[bytes]:
-            yield from files.spelled_text(self.path)
-            yield from spelled([self.captions, chosen] if chosen and chosen != split else [self.captions])
-
-        return Part(split, self.read, identity)
+        return Part(split, self.read)
 
 
 def most_useful(paths: list[Path], request: Request) -> list[Coco]:

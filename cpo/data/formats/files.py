@@ -1,6 +1,7 @@
-"""Files on disk: finding them, reading their text, and telling whether they have changed."""
+"""Files on disk: finding them and reading their text."""
 
 import codecs
+import hashlib
 import json
 import mmap
 import os
@@ -8,12 +9,22 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
+
+from tqdm.auto import tqdm
 
 from cpo.columns import Cell
-from cpo.data.formats.source import fingerprint
 from cpo.errors import UserError, require
 from cpo.runtime import runs
 from cpo.settings import Json
+
+A = TypeVar("A")
+PATIENCE = 2.0  # Seconds.
+
+
+def progress(items: Iterable[A], doing: str) -> Iterator[A]:
+    """The items, with a progress bar on rank 0 once they have taken a while."""
+    yield from tqdm(items, doing, delay=PATIENCE, leave=False, disable=os.environ.get("RANK", "0") != "0")
 
 
 def is_hidden(name: str) -> bool:
@@ -37,7 +48,7 @@ def walk(root: Path) -> list[str]:
         return True
 
     files = []
-    for folder, subfolders, names in os.walk(root, followlinks=True):
+    for folder, subfolders, names in progress(os.walk(root, followlinks=True), "listing folders"):
         visible = [Path(folder, name) for name in sorted(subfolders) if not is_hidden(name)]
         subfolders[:] = [path.name for path in visible if not runs.read_settings(path) and is_new(path)]
         inside = Path(folder).relative_to(root).parts
@@ -106,26 +117,11 @@ def contains(path: Path, pattern: bytes) -> bool:
         return re.search(pattern, content) is not None
 
 
-def spelled_text(path: Path) -> Iterator[bytes]:
-    """ascii(the file's text), as stored runs' fingerprints have it, without holding the text in memory."""
-    quote = b'"' if not contains(path, b'"') and contains(path, b"'") else b"'"
-    yield quote
-    with as_utf8(path), path.open(encoding="utf-8-sig", newline="") as file:
-        while text := file.read(1 << 20):
-            yield text.encode("unicode_escape").replace(quote, b"\\" + quote)
-    yield quote
+def size(path: str | Path) -> int:
+    """0 for a file that is not there."""
+    return os.path.getsize(path) if os.path.exists(path) else 0
 
 
-def size(path: Path) -> int:
-    return path.exists() and path.stat().st_size
-
-
-def stamp(paths: Iterable[str]) -> str:
-    def size_and_time(path: str) -> tuple[int, int] | None:
-        try:
-            status = os.stat(path)
-        except (OSError, ValueError):
-            return None
-        return status.st_size, status.st_mtime_ns
-
-    return fingerprint(map(size_and_time, paths))
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -5,7 +5,7 @@ import os
 import re
 import tarfile
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,7 +16,7 @@ from cpo import images
 from cpo.columns import ALL_CONDITIONS, POSE_COLUMNS, Cell, Row
 from cpo.data.formats import files, splits
 from cpo.data.formats.listings import Listing, Part
-from cpo.data.formats.source import Request, spelled
+from cpo.data.formats.source import Request
 from cpo.errors import BadRow, UserError, require
 
 CAPTION_FOLDERS = ("captions", "caption", "prompts", "texts")
@@ -338,24 +338,8 @@ class Folder:
     def is_paired(self, column: str) -> bool:
         return any(column in sides for sides in self.sides)
 
-    def identity(self, chosen: Sequence[int], split: str) -> Iterable[bytes]:
-        """Names and sizes: the pictures, then the other files by picture. Stored runs hold this order."""
-        chosen = [index for index in chosen if not split or self.splits[index] in (split, "")]
-        pictures = [self.pictures[index] for index in chosen]
-        top = self.top(pictures[0]) if pictures else ""
-        paired = {file.name for index in chosen for file in self.sides[index].values()}
-        others = defaultdict(list)
-        for file in self.files:
-            is_side = file.suffix in images.SUFFIXES if file.role in ALL_CONDITIONS else file.suffix == ".txt"
-            is_in_split = file.name.startswith(top) and (not split or file.split in (split, ""))
-            if file.name in paired or (is_side and is_in_split):
-                others[file.key].append(file)
-        used = pictures + [file for group in others.values() for file in group]
-        named = [split] if split and not any(picture.split for picture in pictures) else []
-        return spelled([*((file.name.removeprefix(top), self.store.size(file.name)) for file in used), *named])
-
     def part(self, chosen: Sequence[int]) -> Part:
-        return Part("", lambda limit: self.listing(chosen), lambda split: self.identity(chosen, split))
+        return Part("", lambda limit: self.listing(chosen))
 
 
 def shard(path: Path, split: str, request: Request) -> Part:
@@ -366,4 +350,4 @@ def shard(path: Path, split: str, request: Request) -> Part:
         folder = Folder(store, store.names, request)
         return folder.listing(range(len(folder.pictures)))
 
-    return Part(split, read, lambda split: spelled([(path.name, path.stat().st_size), split]))
+    return Part(split, read)

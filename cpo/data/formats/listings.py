@@ -5,14 +5,15 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, chain
+from itertools import accumulate
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from cpo.columns import Row
 from cpo.data.formats import files, splits
-from cpo.data.formats.source import Request, Source, digest, spelled
+from cpo.data.formats.source import Request, Source, fingerprint
 
 MOST_COUNTED = 64  # With more parts than this, filled cells are not counted.
 
@@ -26,6 +27,7 @@ class Listing:
     row: Callable[[int], Row]
     has: Callable[[str], np.ndarray | None]  # For each row, whether the column is filled. None if slow to tell.
     files: Callable[[np.ndarray], Iterable[str]]  # The absolute paths that these rows are read from.
+    table: Path | None = None  # The file that lists the rows, if they lie in others.
     splits: Sequence[str] = ()  # Each row's own, if they have any.
     is_whole: bool = True  # False if it stopped at the limit.
     labels: Sequence[str] = ()
@@ -34,9 +36,10 @@ class Listing:
 
 @dataclass
 class Part:
+    """A table, a shard or a folder's loose pictures, not yet opened."""
+
     split: str  # As its name says.
     read: Callable[[int | None], Listing]  # Given a limit, it may stop there, unless its rows have splits.
-    identity: Callable[[str], Iterable[bytes]] = lambda split: ()  # For the fingerprint of a split.
 
 
 class Piece(NamedTuple):
@@ -54,11 +57,11 @@ class Joined:
         self.parts, self.request = parts, request
         self.opened: dict[int, Listing] = {}
         self.by_row: dict[int, list[str]] = {}  # For the parts whose rows have splits of their own.
-        self.sizes = self.survey()
-        self.splits = splits.available(self.sizes)
+        self.counts = self.survey()
+        self.splits = splits.available(self.counts)
         self.split = splits.choose(request, self.splits)
-        self.members = {self.split} if self.split else set(self.sizes)
-        if self.split == splits.home_of_the_rest(self.sizes):
+        self.members = {self.split} if self.split else set(self.counts)
+        if self.split == splits.home_of_the_rest(self.counts):
             self.members.add("")
         self.chosen = [i for i, part in enumerate(parts) if self.members & set(self.by_row.get(i, [part.split]))]
         self.pieces = list(self.take())
@@ -75,7 +78,7 @@ class Joined:
         names_decide = len({part.split for part in self.parts} - {""}) > 1
         sizes: dict[str, float] = {}
         wanted = self.request.limit or math.inf
-        for number, part in enumerate(self.parts):
+        for number, part in enumerate(files.progress(self.parts, "opening files")):
             found: dict[str, float] = {part.split: math.inf}
             if wanted > 0 and not (names_decide and part.split):
                 listing = self.open(number)
@@ -90,7 +93,7 @@ class Joined:
 
     def take(self) -> Iterator[Piece]:
         wanted = self.request.limit or math.inf
-        for number in self.chosen:
+        for number in files.progress(self.chosen, "opening files"):
             listing = self.open(number)
             rows = np.arange(listing.count)
             if number in self.by_row:
@@ -101,10 +104,11 @@ class Joined:
                 return
 
     def unify_columns(self) -> list[str]:
-        columns = [name for piece in self.pieces for name in piece.listing.columns]
+        columns = dict.fromkeys(name for piece in self.pieces for name in piece.listing.columns)
         for find in (self.request.image_column, self.request.prompt_column):
+            ours = find(columns)
             for piece in self.pieces:
-                theirs, ours = find(piece.listing.columns), find(columns)
+                theirs = find(piece.listing.columns)
                 if theirs and ours and theirs != ours:
                     piece.names[theirs] = ours
         renamed = (piece.names.get(name, name) for piece in self.pieces for name in piece.listing.columns)
@@ -128,32 +132,24 @@ class Joined:
             found.append(has[rows])
         return int(np.concatenate(found)[chosen].sum())
 
-    def stamp(self, count: int) -> str:
-        reached = [(piece, start) for piece, start in zip(self.pieces, self.starts, strict=False) if start < count]
-        paths = (piece.listing.files(piece.rows[: count - start]) for piece, start in reached)
-        return files.stamp(chain.from_iterable(paths))
-
-    def identity(self) -> Iterator[bytes]:
-        for number in self.chosen:
-            yield from self.parts[number].identity(self.split if self.is_divided else "")
-
-    @property
-    def is_divided(self) -> bool:
-        return not self.members >= self.sizes.keys()
+    def sizes(self, count: int) -> Iterator[int | str]:
+        """Those of the files that hold the first rows. A table is small beside its pictures, so it is hashed whole."""
+        for (listing, rows, _), start in zip(self.pieces, self.starts, strict=False):
+            if start >= count:
+                return
+            if listing.table:
+                yield files.sha256(listing.table)
+            yield from map(files.size, listing.files(rows[: count - start]))
 
     @property
     def is_whole(self) -> bool:
         """Whether all of the split's rows were listed."""
         return len(self.pieces) == len(self.chosen) and all(piece.listing.is_whole for piece in self.pieces)
 
-    def split_by_rows(self) -> Iterable[bytes]:
-        """For a fingerprint: one file's splits must not share one."""
-        return spelled([self.split] if self.by_row and self.is_divided else [])
-
-    def source(self, fingerprint: str = "", unused: Sequence[str] = ()) -> Source:
+    def source(self, unused: Sequence[str] = ()) -> Source:
         notes = [files.in_words(unused)] if unused else []
-        if "" in self.sizes and not splits.home_of_the_rest(self.sizes):
-            size = self.sizes[""]
+        if "" in self.counts and not splits.home_of_the_rest(self.counts):
+            size = self.counts[""]
             notes.append("the files that name no split" if size == math.inf else f"{size:,.0f} in no split")
         notes += [f"split {name!r}" for name in self.splits if name != self.split and name not in splits.NAMES]
         labels = (piece.names.get(name, name) for piece in self.pieces for name in piece.listing.labels)
@@ -161,10 +157,9 @@ class Joined:
             row=self.row,
             count=self.starts[-1],
             columns=self.columns,
-            fingerprint=fingerprint or digest(self.identity()),
             split=self.split,
             splits=self.splits,
-            stamp=self.stamp,
+            sizes=lambda count: fingerprint([size] for size in files.progress(self.sizes(count), "measuring files")),
             filled=self.filled,
             unused=", ".join(notes),
             labels=tuple(dict.fromkeys(labels)),

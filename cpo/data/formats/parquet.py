@@ -2,8 +2,6 @@
 
 import bisect
 import os
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -16,14 +14,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from cpo.columns import ALL_CONDITIONS, SPLIT_COLUMNS, Row, first_of
-from cpo.data.formats import shards, splits, tables
+from cpo.data.formats import files, shards, splits, tables
 from cpo.data.formats.listings import Joined, Listing, Part
-from cpo.data.formats.source import Request, Source, digest, fingerprint, spelled
-from cpo.errors import BadRow, UserError, require
+from cpo.data.formats.row_groups import RowGroups, read_metadata
+from cpo.data.formats.source import Request, Source, fingerprint
+from cpo.errors import UserError, require
 from cpo.runtime import hub, writing
 from cpo.settings import Json, flag
 
-KEPT_BYTES = 512 << 20  # Of the row groups that were read last.
 LARGEST_GROUP = 256 << 20  # A row costs its whole group, so a file with larger ones is copied into the cache.
 
 
@@ -92,44 +90,15 @@ def copied(path: Path) -> pa.Table:
     copy = cache_folder() / f"{fingerprint([path.resolve(), status.st_size, status.st_mtime_ns])}.arrow"
     with filelock.FileLock(copy.with_suffix(".lock")):
         if not copy.exists():
-            file = pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
-            with writing.atomic(copy) as partial, pa.ipc.new_stream(str(partial), file.schema_arrow) as writer:
-                for batch in file.iter_batches(64):
+            with (
+                writing.atomic(copy) as partial,
+                pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file,
+                partial.open("wb") as sink,  # Closed before it is renamed, as Windows demands.
+                pa.ipc.new_stream(sink, file.schema_arrow) as writer,
+            ):
+                for batch in files.progress(file.iter_batches(64), f"copying {path.name} into the cache"):
                     writer.write_batch(batch)
     return mapped(copy)
-
-
-class RowGroups:
-    """Keeps the groups that were read last: rows in order then cost one reading, and small data none."""
-
-    def __init__(self) -> None:
-        self.kept: OrderedDict[tuple[Path, int], pa.Table] = OrderedDict()
-        self.size, self.lock = 0, threading.Lock()
-
-    def read(self, path: Path, metadata: pq.FileMetaData, number: int) -> pa.Table:
-        with self.lock:
-            if (path, number) in self.kept:
-                self.kept.move_to_end((path, number))
-                return self.kept[path, number]
-        try:
-            with pq.ParquetFile(path, metadata=metadata, memory_map=True) as file:
-                group = file.read_row_group(number, use_threads=False)
-        except (OSError, pa.ArrowException) as error:
-            raise BadRow(f"{path.name} is damaged or gone ({type(error).__name__})") from error
-        with self.lock:
-            if len(group) > 1 and (path, number) not in self.kept:
-                self.kept[path, number] = group
-                self.size += group.nbytes
-            while self.size > KEPT_BYTES:
-                self.size -= self.kept.popitem(last=False)[1].nbytes
-        return group
-
-
-def read_metadata(path: Path) -> pq.FileMetaData:
-    try:
-        return pq.read_metadata(path)
-    except (OSError, pa.ArrowException):
-        raise UserError(f"{path} is not a whole Parquet file. Fetch or write it again.") from None
 
 
 def of_file(path: Path, groups: RowGroups) -> Listing:
@@ -138,14 +107,9 @@ def of_file(path: Path, groups: RowGroups) -> Listing:
     described = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
     if any(group.total_byte_size > LARGEST_GROUP for group in described):
         return of_table(copied(path), [os.path.abspath(path)])
-    starts = [0, *accumulate(group.num_rows for group in described)]
-
-    def row(index: int) -> Row:
-        number = bisect.bisect_right(starts, index) - 1
-        return dict(groups.read(path, metadata, number).slice(index - starts[number], 1).to_pylist()[0])
 
     def column(name: str) -> pa.ChunkedArray:
-        with pq.ParquetFile(path, metadata=metadata) as file:
+        with pq.ParquetFile(path) as file:
             return file.read([name], use_threads=False)[name]
 
     def has(name: str) -> np.ndarray | None:
@@ -155,7 +119,7 @@ def of_file(path: Path, groups: RowGroups) -> Listing:
     return Listing(
         count=metadata.num_rows,
         columns=schema.names,
-        row=row,
+        row=lambda index: groups.row(path, index),
         has=has,
         files=lambda rows: [os.path.abspath(path)],
         splits=row_splits(schema, column),
@@ -195,7 +159,8 @@ def holds_pictures(path: Path, request: Request) -> bool:
         return True  # To be named when its turn comes.
     image = request.image_column(schema.names)
     if image and is_text(schema.field(image).type):
-        first = next(pq.ParquetFile(path).iter_batches(1, columns=[image]), None)
+        with pq.ParquetFile(path) as file:
+            first = next(file.iter_batches(1, columns=[image]), None)
         return first is not None and tables.names_a_file(first[0][0].as_py())
     return bool(image) or any(is_file(field.type) for field in schema)
 
@@ -215,12 +180,8 @@ def common_origin(paths: list[Path]) -> Json:
     return first
 
 
-def as_source(joined: Joined, paths: list[Path], unused: Sequence[str] = (), in_folder: Sequence[Path] = ()) -> Source:
-    """`paths` are those of the parts. A folder's fingerprint is of all the Parquet files `in_folder`."""
-    sizes = [(path.name, path.stat().st_size) for path in in_folder or paths]
-    identity = [*spelled([[sizes, joined.request.split]]), *joined.split_by_rows()]
-    if joined.is_divided and not in_folder:  # A stored run that took a pattern whole must not match.
-        identity.append(joined.split.encode())
-    source = joined.source(digest(identity), unused)
+def as_source(joined: Joined, paths: list[Path], unused: Sequence[str] = ()) -> Source:
+    """`paths` are those of the parts."""
+    source = joined.source(unused)
     source.origin = common_origin([paths[number] for number in joined.chosen])
     return source

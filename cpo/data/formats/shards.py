@@ -4,7 +4,6 @@ import bisect
 import json
 from collections import Counter
 from concurrent.futures import Executor, Future
-from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from PIL import Image
 
 from cpo import images
 from cpo.columns import Row
+from cpo.data.formats.row_groups import RowGroups
 from cpo.data.formats.source import Source, fingerprint
 from cpo.errors import require
 from cpo.runtime import runs
@@ -126,20 +126,16 @@ def is_complete(folder: Path) -> bool:
 
 
 def read_curated(folder: Path) -> Source:
-    import pyarrow.parquet as pq
-
     require(is_complete(folder), f"The curation in {folder} is unfinished. Run its curate.py command again.")
     summary = json.loads((folder / "summary.json").read_bytes())
     paths = [folder / name for name in summary["shards"]]
     starts = [0, *accumulate(summary["shards"].values())]
-
-    footer = lru_cache(maxsize=32)(pq.read_metadata)  # Parsing one takes longer than reading a row.
+    groups = RowGroups()
 
     def row(index: int) -> Row:
         shard = bisect.bisect_right(starts, index) - 1
         require(paths[shard].exists(), f"{paths[shard]} is gone. Run curate.py again to remake it.")
-        with pq.ParquetFile(paths[shard], metadata=footer(paths[shard])) as file:
-            return dict(file.read_row_group(index - starts[shard], use_threads=False).to_pylist()[0])
+        return groups.row(paths[shard], index - starts[shard])
 
     def filled(column: str, rows: np.ndarray) -> int | None:
         if column != "prompt":
@@ -153,7 +149,7 @@ def read_curated(folder: Path) -> Source:
         row=row,
         count=starts[-1],
         columns=summary["columns"],
-        fingerprint=fingerprint([summary["shards"], summary["counts"]["bytes"]]),
+        sizes=lambda count: fingerprint([list(summary["shards"].values()), summary["counts"]["bytes"]]),
         filled=filled,
         origin=runs.read_settings(folder),
     )

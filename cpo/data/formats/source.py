@@ -43,10 +43,9 @@ class Source:
     row: Callable[[int], Row]  # Reads one row, and no other.
     count: int
     columns: list[str]
-    fingerprint: str  # Of the names and sizes of its files. The limit does not change it, and stored runs hold it.
     split: str = ""  # The split that this is, if the data has any: train, validation, test, or a name of its own.
     splits: tuple[str, ...] = ()  # All that the data has.
-    stamp: Callable[[int], str] = lambda count: ""  # Of the sizes and times of the first rows' files; opens none.
+    sizes: Callable[[int], str] = lambda count: ""  # A hash of the sizes of the files that hold the first rows.
     filled: Callable[[str, np.ndarray], int | None] = not_counted  # How many have a value, if quick to tell.
     unused: str = ""  # What lies there but was not read, in words.
     labels: tuple[str, ...] = ()  # The columns that hold pictures or labels, of which a task reads only some.
@@ -55,16 +54,9 @@ class Source:
     fixed: bool = False  # Whether it is part of the package, and so cannot change.
 
 
-def spelled(parts: Iterable[object]) -> Iterable[bytes]:
-    return (ascii(part).encode() for part in parts)
-
-
-def digest(pieces: Iterable[bytes]) -> str:
-    found = hashlib.sha256()
-    for piece in pieces:
-        found.update(piece)
-    return found.hexdigest()[:16]
-
-
 def fingerprint(parts: Iterable[object]) -> str:
-    return digest(spelled(parts))
+    """A short hash of plain values."""
+    found = hashlib.sha256()
+    for part in parts:
+        found.update(ascii(part).encode())
+    return found.hexdigest()[:16]

@@ -22,7 +22,6 @@ def read_scenes(count: str | None, split: str) -> Source:
         row=lambda index: scenes.scene(split, index),
         count=int(count or scenes.SPLITS[split]),
         columns=list(scenes.scene(split, 0)),
-        fingerprint=split,
         split=split,
         splits=tuple(scenes.SPLITS),
         filled=lambda column, rows: len(rows),

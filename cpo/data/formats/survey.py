@@ -4,16 +4,15 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from cpo import images
 from cpo.columns import Row
-from cpo.data.formats import coco, files, folders, parquet, splits, tables
+from cpo.data.formats import coco, files, folders, parquet, row_groups, splits, tables
 from cpo.data.formats.listings import Joined, Listing, Part
-from cpo.data.formats.source import Request, Source, spelled
+from cpo.data.formats.source import Request, Source
 from cpo.errors import UserError, require
 
 ARCHIVES = (".zip", ".gz", ".tgz", ".7z", ".rar", ".xz", ".bz2", ".zst")
@@ -27,14 +26,16 @@ def read_folder(root: Path, request: Request) -> Source:
 
     found = [name for name in names if files.suffix(name) == ".parquet"]
     tars = [name for name in names if files.suffix(name) == ".tar"]
-    shards = [name for name in sorted(found) if parquet.holds_pictures(root / name, request)]
+    shards = [
+        name for name in files.progress(sorted(found), "opening files") if parquet.holds_pictures(root / name, request)
+    ]
     if not shards and not tars and not loose:
         shards = found  # So that the message is about their columns.
-    if shards and reaches(loose, (parquet.read_metadata(root / name).num_rows for name in shards)):
+    if shards and reaches(loose, (row_groups.read_metadata(root / name).num_rows for name in shards)):
         named = {root / name: splits.of_file(name) for name in shards}
         joined = Joined(parquet.parts(named, request), request)
         unused = leftovers(joined, root, names, shards)
-        return parquet.as_source(joined, list(named), unused, in_folder=[root / name for name in found])
+        return parquet.as_source(joined, list(named), unused)
 
     parts = [folders.shard(root / name, splits.of_file(name), request) for name in tars]
     if tars and reaches(loose + 1, (part.read(None).count for part in parts)):
@@ -146,7 +147,7 @@ def with_sidecars(part: Part, folder: folders.Folder, request: Request) -> Part:
             unpaired={column: why for column, why in folder.unpaired.items() if column in added},
         )
 
-    return Part(part.split, read, lambda split: chain(part.identity(split), spelled(added)))
+    return Part(part.split, read)
 
 
 def leftovers(joined: Joined, root: Path, names: list[str], read: Sequence[str]) -> list[str]:

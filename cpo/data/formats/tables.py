@@ -8,7 +8,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import cached_property
 from itertools import islice
@@ -21,7 +21,7 @@ from cpo import images
 from cpo.columns import ALL_CONDITIONS, IMAGE_COLUMNS, SPLIT_COLUMNS, Cell, Row, first_of, is_empty
 from cpo.data.formats import files, splits
 from cpo.data.formats.listings import Listing, Part
-from cpo.data.formats.source import Request, spelled
+from cpo.data.formats.source import Request
 from cpo.errors import UserError, require
 
 SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv", ".json")
@@ -230,7 +230,7 @@ class Table:
         known_splits: dict[str, str] = {}
         row_splits = []
         is_whole = True
-        for position, row in self.records():
+        for position, row in files.progress(self.records(), f"reading {self.path.name}"):
             filled = tuple(name for name, cell in row.items() if not is_empty(cell))
             if filled not in known_shapes:
                 known_shapes[filled] = len(known_shapes)
@@ -261,16 +261,13 @@ class Table:
             is_whole=is_whole,
             has=lambda column: np.array([column in shape for shape in known_shapes], bool)[np.array(shapes, int)],
             files=named_files,
+            table=self.path,
             splits=row_splits if splits.of_cells(known_splits) else (),
             labels=[name for name in columns if name in self.paths.folders or name in ALL_CONDITIONS],
         )
 
     def part(self, split: str) -> Part:
-        def identity(chosen: str) -> Iterable[bytes]:
-            yield from files.spelled_text(self.path)
-            yield from spelled([chosen] if chosen and chosen != split else [])
-
-        return Part(split, self.read, identity)
+        return Part(split, self.read)
 
     def says_more_than_names(self) -> bool:
         """A list of licences or of scores does not make a table the data."""
