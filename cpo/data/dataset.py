@@ -115,10 +115,13 @@ class Data:
         except BadRow:
             return False
 
-    def probe(self) -> None:
-        """Stop now if the first labels do not read: under a wrong numbering, some others would by chance."""
+    def probe(self) -> str:
+        """Stop now if the first labels do not read: under a wrong numbering, some others would by chance.
+
+        Returns the task's warning about them, if it has one.
+        """
         first = range(min(self.count, PROBED))
-        failures, fits = [], []
+        failures, fits, pictures, labels = [], [], [], []
         for index in first:
             try:
                 example = self.parse(index)
@@ -127,12 +130,15 @@ class Data:
             except BadRow as error:
                 failures.append(error)  # Named when its turn comes.
                 continue
+            pictures.append(example.image)
+            labels.append(example.label)
             if self.has_square_condition(example):
                 fits.append(alignment.fit(example.c, example.original))
         if len(failures) == len(first):
             raise UserError(f"None of the first {len(first)} rows of {self.s.data} can be read. In {failures[0]}.")
         objection = alignment.objection(fits, self.s.crop)
         require(not objection, f"The conditions in {self.s.data} {objection}.")
+        return self.task.disagreement(pictures, labels)
 
     def has_square_condition(self, example: Example) -> bool:
         """With an oblong picture, and of unknown making."""

@@ -25,7 +25,8 @@ def of_models(s: Common, backbone: Backbone) -> Json:
 def to_data(run: Run, data: Data, verb: str) -> None:
     """Say what the data holds, try its first rows, and refuse it if it has changed."""
     run.world.say(f"{verb} {data.describe()}")
-    data.probe()
+    if warning := data.probe():
+        run.world.say(f"Warning: {warning}")
     run.tie(**run.world.on_first(lambda: contents.fingerprints(data, run.saved)))
 
 

@@ -159,6 +159,10 @@ class Task(ABC):
         """Constants that move the score."""
         return {}
 
+    def disagreement(self, pictures: list[np.ndarray], labels: list[Label]) -> str:
+        """A warning if the judge does not find these real pictures' labels in them. A label is None if not stored."""
+        return ""
+
     def caveats(self) -> list[str]:
         """Why this task's score may not be comparable with the paper's."""
         return []

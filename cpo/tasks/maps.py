@@ -1,5 +1,7 @@
 """Edges and depth. A label is a uint8 map, white for an edge or for what is near."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -11,10 +13,13 @@ from cpo.columns import CANNY_COLUMNS, DEPTH_COLUMNS, HED_COLUMNS, LINEART_COLUM
 from cpo.errors import BadLabel, UserError, require
 from cpo.runtime import hub
 from cpo.runtime.hub import Network
+from cpo.settings import Json
 from cpo.tasks import edge_nets
 from cpo.tasks.base import Label, Statistics, Task, weighted_mean
 
 PAPER = 192  # A drawing that is mostly brighter than this has dark lines.
+OPENCV = "opencv:100,200"  # The Canny detector of diffusers' examples and of most ControlNet preprocessors.
+AGREEMENT = 90  # The F1 below which two sets of edge maps count as the work of different detectors.
 
 
 class Map(Task):
@@ -42,6 +47,19 @@ class Lines(Map):
         return ImageOps.invert(grey) if is_on_paper else grey
 
 
+class OpenCVCanny(NamedTuple):
+    """cv2.Canny on the colour image. Its thresholds are gradients of 8-bit levels, and it does not blur first."""
+
+    low: float
+    high: float
+
+    def edges(self, pictures: Tensor) -> list[np.ndarray]:
+        import cv2
+
+        levels = (255 * pictures).round().byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()
+        return [cv2.Canny(picture, self.low, self.high) for picture in levels]
+
+
 class Canny(Lines):
     metric = "F1"
     perfect = 100
@@ -49,20 +67,69 @@ class Canny(Lines):
     columns = CANNY_COLUMNS
 
     def load(self, name: str) -> Network:
-        """The detector is named by its two thresholds."""
-        from kornia.filters import Canny
+        """The detector is named by its library and its two thresholds. Thresholds alone are kornia's."""
+        import kornia
 
+        library, _, thresholds = name.rpartition(":")
         try:
-            low, high = map(float, name.removeprefix("kornia:").split(","))
-            return Canny(low, high)
-        except Exception:
-            raise UserError(f"'{name}' is no Canny detector. Write its thresholds, as in kornia:0.1,0.2.") from None
+            low, high = map(float, thresholds.split(","))
+        except ValueError:
+            low = high = 0
+        if library in ("kornia", "") and 0 < low <= high < 1:
+            return kornia.filters.Canny(low, high)
+        if library == "opencv" and 0 <= low <= high and high >= 1:
+            return OpenCVCanny(low, high)
+        raise UserError(
+            f"'{name}' is no Canny detector. Write its library and its low and high thresholds, as in kornia:0.1,0.2 "
+            f"(between 0 and 1) or {OPENCV} (in 8-bit levels)."
+        )
 
     def find(self, pictures: Tensor, model: Network) -> list[np.ndarray]:
+        if isinstance(model, OpenCVCanny):
+            return model.edges(pictures)
         return images.truncate(model(pictures)[1][:, 0])
 
     def hashes(self) -> dict[str, str]:
         return {}
+
+    def protocol(self) -> Json:
+        import cv2
+
+        uses_opencv = any(isinstance(model, OpenCVCanny) for model in self.models.values())
+        return {"opencv_version": cv2.__version__} if uses_opencv else {}
+
+    def disagreement(self, pictures: list[np.ndarray], labels: list[Label]) -> str:
+        """F1 is pixel-exact, so it punishes even a perfect image if another detector made the condition."""
+        flag, model = ("--detector", self.s.detector) if "judge" in self.s.unused() else ("--judge", self.judge)
+        stored = [(picture, label) for picture, label in zip(pictures, labels, strict=True) if label is not None]
+        if stored:
+            pictures, labels = map(list, zip(*stored, strict=True))
+        elif pictures and model != self.s.detector:
+            labels = self.detect(pictures, self.s.detector)
+        else:
+            return ""
+
+        def f1(detector: str) -> float:
+            return float(
+                np.mean([self.score_one(one) for one in self.compare(labels, self.detect(pictures, detector))])
+            )
+
+        if (agreement := f1(model)) >= AGREEMENT:
+            return ""
+        if not stored:
+            remedy = "Give --detector and --judge the same value."
+        elif f1(OPENCV) >= AGREEMENT:
+            remedy = f"They are OpenCV's: give --detector {OPENCV} --judge {OPENCV}."
+        else:
+            remedy = (
+                "They were made by another detector, or at another size. Name theirs with --detector and --judge, "
+                "or detect them anew with --condition-column none."
+            )
+        maps = "The stored edge maps" if stored else f"The edge maps of --detector {self.s.detector}"
+        return (
+            f"{maps} disagree with {flag} {model}: by it, the first {len(pictures)} real images score "
+            f"F1 {agreement:.0f} against their own maps, not 100. {remedy}"
+        )
 
     def parse(self, cell: Cell, shape: tuple[int, int]) -> tuple[np.ndarray, None]:
         """A larger map keeps an edge wherever it had one, since sampling it would break the strokes."""
@@ -76,6 +143,9 @@ class Canny(Lines):
 
     def reward(self, model: Network, estimates: Tensor, real: Tensor, labels: list[Label]) -> tuple[Tensor, Tensor]:
         """Binary edges have no gradient, so compare the thinned gradient magnitudes."""
+        require(
+            not isinstance(model, OpenCVCanny), "OpenCV's Canny has no gradient. Use --reward-model kornia:0.1,0.2."
+        )
         return model(estimates)[0], model(real)[0]
 
     def compare(self, targets: list[np.ndarray], found: list[np.ndarray]) -> list[tuple[int, int]]:
