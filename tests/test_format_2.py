@@ -1,0 +1,82 @@
+"""Folders of format 2 still open and continue. They lie in tests/format_2, and are never rewritten.
+
+They share the photographs and the small models of tests/format_1. unbroken/ holds what their release gives when each
+command is run to its end at once. Previews and TensorBoard's files are left out.
+"""
+
+import csv
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, lines, results, rows, run
+
+from cpo.errors import UserError
+from cpo.miniature import FOLDER
+
+SHARED = "--task canny --tiny --sampler-steps 2"
+MODELS = f"{SHARED} --base-model base --controlnet start/"
+TRAINING = f"{MODELS} --batch-size 2 --val-every 2 --warmup 0"
+SCORING = f"{MODELS} training/controlnet --data photos:held-out-0.25"
+DATA = {"training": "--data curated", "plain": "--data photos --hold-out 0.25 --objective diffusion"}
+HELD_OUT = [f"{number:02}.jpg" for number in (2, 5, 8, 12, 19, 23)]
+KEPT = [f"{number:02}.jpg" for number in range(24) if f"{number:02}.jpg" not in HELD_OUT]
+
+
+@pytest.fixture(autouse=True)
+def stored(in_scratch_folder):
+    shutil.copytree(ROOT / "tests/format_2", ".", dirs_exist_ok=True)
+    for name in ("photos", "base", "start"):
+        shutil.copytree(ROOT / "tests/format_1" / name, name)
+    for part in ("vae", "text_encoder", "tokenizer", "scheduler"):
+        shutil.copytree(FOLDER / "stable-diffusion" / part, f"base/{part}")
+
+
+def column(path, name):
+    return [row[name] for row in lines(path)]
+
+
+def assert_scores_are_the_unbroken_ones(folder):
+    with open("unbroken/results.csv", newline="") as file:
+        expected = list(csv.DictReader(file))
+    for ours, theirs in zip(results(folder)["rows"], expected, strict=True):
+        assert ours["images"] == len(HELD_OUT)
+        assert [ours["score"], ours["fid"]] == pytest.approx([float(theirs["score"]), float(theirs["fid"])], rel=2e-3)
+
+
+def test_curation_continues_with_the_rows_that_it_held_out():
+    before = rows("curated")
+    after = rows(run("curate", f"{SHARED} --data photos --shard-size 4", "curated"))
+    assert after[:6] == before
+    assert [row["id"] for row in after] == KEPT
+
+
+@pytest.mark.parametrize("name", DATA)
+def test_training_continues_as_that_release_would_have(name):
+    run("train", f"{TRAINING} {DATA[name]} --steps 4", name)
+    for key in ("loss", "grad_norm", "lr"):
+        assert column(f"{name}/log.jsonl", key) == pytest.approx(column(f"unbroken/{name}-log.jsonl", key), rel=2e-3)
+    for key in ("step", "prompts", "score", "patch_fid"):
+        expected = column(f"unbroken/{name}-validation.jsonl", key)
+        assert column(f"{name}/validation.jsonl", key) == pytest.approx(expected, rel=2e-3)
+    with pytest.raises(UserError, match="lr was"):
+        run("train", f"{TRAINING} {DATA[name]} --steps 5 --lr 1", name)
+
+
+def test_evaluation_reuses_its_images_and_continues(monkeypatch):
+    before = results("evaluation")["rows"]
+    with monkeypatch.context() as patch:
+        patch.setattr("cpo.models.Model.generate", lambda *_, **__: pytest.fail("generated again"))
+        after = results(run("evaluate", f"{SCORING} --limit 2", "evaluation"))["rows"]
+    assert [row["score"] for row in after] == pytest.approx([row["score"] for row in before], rel=1e-4)
+    assert_scores_are_the_unbroken_ones(run("evaluate", SCORING, "evaluation"))
+
+
+def test_its_models_are_scored_in_a_new_folder_on_the_rows_that_they_held_out():
+    assert_scores_are_the_unbroken_ones(run("evaluate", SCORING))
+
+
+def test_the_lists_in_its_controlnet_folders_still_leave_pictures_out():
+    assert Path("plain/controlnet/seen.npz").exists()
+    protocol = results(run("evaluate", f"{MODELS} plain/controlnet --data photos"))["protocol"]
+    assert (protocol["prompts"], protocol["left_out_as_seen"]) == (len(HELD_OUT), len(KEPT))
