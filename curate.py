@@ -5,9 +5,10 @@ torchrun --nproc_per_node=8 curate.py --task canny --data my_photos
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 from PIL import Image
@@ -18,7 +19,7 @@ from cpo.commands import cli, hints
 from cpo.curation import job
 from cpo.curation.image_reward import ImageReward
 from cpo.curation.job import Counts, Curated
-from cpo.data import inputs
+from cpo.data import held_out_data, inputs
 from cpo.data.dataset import Data
 from cpo.data.examples import Example, detect_conditions, usable
 from cpo.data.formats.shards import Columns
@@ -27,10 +28,9 @@ from cpo.models import Model
 from cpo.runtime import hub, runs
 from cpo.settings import Common, check_hold_out
 from cpo.tasks import Task
-from cpo.training import training_data
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings(Common):
     """Make CPO triplets (one generation each) or DPO pairs (twenty)."""
 
@@ -43,7 +43,7 @@ class Settings(Common):
     """Images sampled at once, on one process."""
     shard_size: int
     """Source rows a Parquet file. Processes take files in turn."""
-    hold_out: float = 0.1
+    hold_out: float
     """The share of your data that is kept for validation, if it has no such split. 0 for none."""
     candidates: int = 20
     """DPO: images generated for each prompt."""
@@ -58,9 +58,11 @@ class Settings(Common):
         self.at_least(2, "candidates")
         self.at_least(0, "cfg")
         check_hold_out(self.hold_out)
-        self.controlnet = presets.controlnet(self, self.controlnet)
-        if presets.is_published(self.data):
-            self.hold_out = 0.0
+
+    def resolved(self) -> Self:
+        saved = {} if "hold_out" in self.given else runs.settings_of_work(Path(self.out), RULES)
+        hold_out = 0.0 if presets.is_published(self.data) else saved.get("hold_out", self.hold_out)
+        return replace(self, controlnet=presets.controlnet(self, self.controlnet), hold_out=hold_out)
 
     def unused(self) -> set[str]:
         idle = {"judge", *DPO_FLAGS} - set(METHODS[self.objective].reads)
@@ -209,9 +211,8 @@ RULES = runs.Rules("curate", ("*.parquet",), free=("batch_size", "route_to_sourc
 def main(s: Settings) -> Curated:
     method = METHODS[s.objective]
     with runs.start(RULES, s) as run:
-        run.recall({"hold_out"} - s.given)
         data = inputs.open_images(run, s, presets.task(s, run.world.device), "Curating", "train", s.hold_out)
-        run.tie(**training_data.held_out_note(data, run.folder))
+        run.tie(**held_out_data.held_out_note(data, run.folder))
         make = partial(method.make, load_models(s, data, run), s)
         run.record()
 
@@ -227,7 +228,7 @@ def defaults(choice: presets.Choice) -> Settings:
     return Settings(**presets.for_curation(choice, METHODS[choice.objective].generations))
 
 
-STAGE = cli.Stage(defaults, main)
+STAGE = cli.Stage("curate", defaults, main)
 
 if __name__ == "__main__":
     STAGE.command()

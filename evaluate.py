@@ -23,7 +23,7 @@ from cpo.tasks import Task
 Resampled = dict[str, np.ndarray]  # Each of a task's scores: on the prompts, then on each resample of them.
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings(EvaluationOptions):
     """Score ControlNets, or any method's images, for controllability, FID and CLIP."""
 
@@ -119,7 +119,7 @@ def defaults(choice: presets.Choice) -> Settings:
     return Settings(**presets.for_evaluation(choice))
 
 
-STAGE = cli.Stage(defaults, main)
+STAGE = cli.Stage("evaluate", defaults, main)
 
 if __name__ == "__main__":
     STAGE.command()

@@ -170,7 +170,7 @@ def linear_gaussian(strength: float, correlation: float, seed: int = 0, samples:
 def pair_difference(model: "Model", batch: "Batch") -> Tensor:
     """Eq. 8 for either method: a pair differs in its image (DPO) or in its condition (CPO)."""
     backbone = model.backbone
-    x_w = x_l = backbone.noisy(backbone.encode(batch.image, batch.vae_noise), *batch.draw, batch.text)
+    x_w = x_l = batch.noisy(backbone)
     if batch.losing_image is not batch.image:
         x_l = backbone.noisy(backbone.encode(batch.losing_image, batch.vae_noise), *batch.draw, batch.text)
     return difference(*errors(model, (x_w, batch.condition), (x_l, batch.losing_condition)))
@@ -226,7 +226,7 @@ def stage() -> "Stage[Settings, Json]":
     from cpo import variance
     from cpo.commands import cli
 
-    return cli.Stage(variance.defaults, experiment, tiny=True)
+    return cli.Stage("loss", variance.defaults, experiment, tiny=True)
 
 
 if __name__ == "__main__":

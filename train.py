@@ -4,76 +4,100 @@ torchrun --nproc_per_node=8 train.py --task pose
 python train.py --task pose --tiny
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Literal, Self
 
 import torch
 from cpo.stages.loss import errors
 from torch import Tensor
 
 from cpo import batches, objectives, presets
-from cpo.batches import Batch, Slot
+from cpo.batches import Batch, MicroBatch
 from cpo.commands import cli
-from cpo.data.dataset import Data, chunks
+from cpo.data.dataset import Data
 from cpo.errors import require
-from cpo.objectives import CPO_FLAGS, OBJECTIVES, REWARD_FLAGS, Models, Objective, RecipeChanges, Terms
+from cpo.objectives import CPO_FLAGS, GUIDED_FLAGS, OBJECTIVES, REWARD_FLAGS, Models, Objective, RecipeChanges, Terms
 from cpo.runtime import runs
-from cpo.runtime.distributed import World
 from cpo.settings import TrainingOptions
 from cpo.stages import loss
-from cpo.training import setup
-from cpo.training.optimizer import Optimizer
-from cpo.training.progress import Progress, Trained
+from cpo.training import planning, setup
+from cpo.training.monitor import Monitor, Trained
+from cpo.training.planning import Plan
+from cpo.training.state import TrainState
+
+MAX_NORM = 1.0  # Of the gradient, as in the authors' code.
+NOT_MEASURED = "{} cannot be measured, since the objective returns no term d_theta. Return its d, or give a value."
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings(TrainingOptions):
-    """Fine-tune a ControlNet. CPO's defaults are the paper's Table 9."""
+    """Fine-tune a ControlNet. On the paper's data and models, CPO's defaults are its Table 9."""
 
-    objective: str
-    """cpo, dpo, reward (ControlNet++) or diffusion (plain fine-tuning)."""
     beta: float | Literal["auto"]
     """Eq. 8's alpha is beta / 2. auto: alpha = 1 / r, where r is the root mean square of the reference's d."""
     margin: float | Literal["auto"] | None
     """m in Eq. 10. auto: 3 r. None is Table 7's "no margin"."""
     reg_weight: float
     """Lambda in Eq. 11."""
-    regulariser: Literal["fresh", "shared"] = "fresh"
+    regulariser: Literal["fresh", "shared"]
     """Eq. 11's own t' and noise, or the winner's pass: the same loss in expectation, for a quarter less work."""
     reversed_hinge: float = 0.0
     """The share of the loss given to the released code's reversed hinge, where it is 0.1."""
+    anchor: float
+    """Ours: the weight of the term that keeps CPO from shifting the colours. 0 turns it off."""
+    guidance_weight: float = 2.0
+    """w in the guided loss: how far beyond the starting model its target lies."""
     reward_model: str
     reward_weight: float
     reward_max_t: int = 200
 
     @property
     def alpha(self) -> float:
+        require(self.beta != "auto", NOT_MEASURED.format("--beta"))
         return float(self.beta) / 2
 
     @property
     def m(self) -> float | None:
+        require(self.margin != "auto", NOT_MEASURED.format("--margin"))
         return None if self.margin is None else float(self.margin)
 
     def check(self) -> None:
         super().check()
-        self.at_least(0, "beta", "margin", "reg_weight", "reward_weight")
+        self.at_least(0, "beta", "margin", "reg_weight", "anchor", "guidance_weight", "reward_weight")
         require(0 <= self.reversed_hinge <= 1, "--reversed-hinge is a share. Give a value from 0 to 1.")
-        setup.complete(self, objectives.named(self.objective))
+        setup.check(self, objectives.named(self.objective))
+
+    def resolved(self) -> Self:
+        return setup.resolved(self)
+
+    def pending(self) -> dict[str, str]:
+        return planning.pending(self)
 
     def unused(self) -> set[str]:
-        idle = {*CPO_FLAGS, *REWARD_FLAGS} - set(OBJECTIVES[self.objective].reads)
+        idle = {*CPO_FLAGS, *GUIDED_FLAGS, *REWARD_FLAGS} - set(OBJECTIVES[self.objective].reads)
         return super().unused() | idle | presets.unused(self)
 
 
 # An objective runs the passes that its equation needs. `errors` gives e = ‖ε − ε_model(x_t, c, t)‖² for each (x_t, c).
 
 
-class Passes(NamedTuple):
+@dataclass
+class Passes:
+    """What CPO's passes give, for each example. It unpacks as the paper's three."""
+
     d_theta: Tensor
     d_ref: Tensor
     pretrain: Tensor
+    anchor: Tensor
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.d_theta, self.d_ref, self.pretrain))
 
 
 def cpo_passes(models: Models, batch: Batch, s: Settings) -> Passes:
@@ -82,28 +106,33 @@ def cpo_passes(models: Models, batch: Batch, s: Settings) -> Passes:
     x_0 = backbone.encode(batch.image, batch.vae_noise)
     x_t = backbone.noisy(x_0, *batch.draw, batch.text)
     c_w, c_l = batch.condition, batch.losing_condition
+    e = partial(loss.denoising_error, x_t.target)
 
     with torch.no_grad():
-        d_ref = loss.difference(*errors(reference, (x_t, c_w), (x_t, c_l)))
+        ref_w, ref_l = reference((x_t, c_w), (x_t, c_l))
     if s.regulariser == "shared":  # t' and ε' have the distribution of t and ε, so the winner's error serves.
-        e_w, e_l = errors(policy, (x_t, c_w), (x_t, c_l))
-        return Passes(loss.difference(e_w, e_l), d_ref, pretrain=e_w)
-    x_fresh = backbone.noisy(x_0, *batch.fresh_draw, batch.text)  # At t', with ε'.
-    e_w, e_l, e_fresh = errors(policy, (x_t, c_w), (x_t, c_l), (x_fresh, c_w))
-    return Passes(loss.difference(e_w, e_l), d_ref, pretrain=e_fresh)
+        theta_w, theta_l = policy((x_t, c_w), (x_t, c_l))
+        pretrain = e(theta_w)
+    else:
+        x_fresh = backbone.noisy(x_0, *batch.fresh_draw, batch.text)  # At t', with ε'.
+        theta_w, theta_l, theta_fresh = policy((x_t, c_w), (x_t, c_l), (x_fresh, c_w))
+        pretrain = loss.denoising_error(x_fresh.target, theta_fresh)
+    d_theta, d_ref = loss.difference(e(theta_w), e(theta_l)), loss.difference(e(ref_w), e(ref_l))
+    return Passes(d_theta, d_ref, pretrain, loss.anchor(theta_w, ref_w))
 
 
 def cpo(models: Models, batch: Batch, s: Settings) -> Terms:
-    """Eqs. 10 and 11."""
-    d_theta, d_ref, pretrain = cpo_passes(models, batch, s)
+    """Eqs. 10 and 11, plus our anchor where it is on."""
+    d_theta, d_ref, pretrain = passes = cpo_passes(models, batch, s)
     alpha, m = s.alpha, s.m
     preference = loss.cpo_loss(d_theta, d_ref, alpha, m)
     if s.reversed_hinge:
         preference = preference.lerp(loss.reversed_hinge(d_theta, d_ref, alpha, m), s.reversed_hinge)
     return {
-        "loss": loss.total_loss(preference, pretrain, s.reg_weight),
+        "loss": loss.total_loss(preference, pretrain, s.reg_weight) + s.anchor * passes.anchor,
         "cpo_loss": preference,
         "pretrain_loss": pretrain,
+        "anchor_loss": passes.anchor,
         "d_theta": d_theta,
         "weight": loss.cpo_weight(d_theta, d_ref, alpha),
         "active": loss.hinge(d_theta, m) != 0,
@@ -113,7 +142,7 @@ def cpo(models: Models, batch: Batch, s: Settings) -> Terms:
 def dpo(models: Models, batch: Batch, s: Settings) -> Terms:
     """Eq. 5: two images, one condition."""
     backbone, policy, reference, _ = models
-    x_w = backbone.noisy(backbone.encode(batch.image, batch.vae_noise), *batch.draw, batch.text)
+    x_w = batch.noisy(backbone)
     x_l = backbone.noisy(backbone.encode(batch.losing_image, batch.vae_noise), *batch.draw, batch.text)
     c = batch.condition
 
@@ -127,10 +156,22 @@ def dpo(models: Models, batch: Batch, s: Settings) -> Terms:
     }
 
 
+def guided(models: Models, batch: Batch, s: Settings) -> Terms:
+    """Ours: one image, one condition and no loser. The target is the reference, pushed away from the base model."""
+    backbone, policy, reference, _ = models
+    x_t, c = batch.noisy(backbone), batch.condition
+
+    with torch.no_grad():
+        (controlled,) = reference((x_t, c))
+        uncontrolled = reference.without_control(x_t, c)
+    (prediction,) = policy((x_t, c))
+    return {"loss": loss.guided_loss(prediction, controlled, uncontrolled, s.guidance_weight)}
+
+
 def diffusion(models: Models, batch: Batch, s: Settings) -> Terms:
     """Eq. 11's second term alone."""
     backbone, policy, _, _ = models
-    x_t = backbone.noisy(backbone.encode(batch.image, batch.vae_noise), *batch.draw, batch.text)
+    x_t = batch.noisy(backbone)
     (e,) = errors(policy, (x_t, batch.condition))
     return {"loss": e}
 
@@ -138,7 +179,7 @@ def diffusion(models: Models, batch: Batch, s: Settings) -> Terms:
 def reward(models: Models, batch: Batch, s: Settings) -> Terms:
     """ControlNet++: the diffusion loss, plus consistency of the one-step estimate where t is small."""
     backbone, policy, _, task = models
-    x_t = backbone.noisy(backbone.encode(batch.image, batch.vae_noise), *batch.draw, batch.text)
+    x_t = batch.noisy(backbone)
     (prediction,) = policy((x_t, batch.condition))
     pretrain = loss.denoising_error(x_t.target, prediction)
 
@@ -150,7 +191,7 @@ def reward(models: Models, batch: Batch, s: Settings) -> Terms:
         estimates = backbone.decode(x_0[chosen]).clamp(0, 1)
         labels = [batch.labels[i] for i in chosen]
         found, wanted = task.reward(task.model(s.reward_model), estimates, batch.image[chosen], labels)
-        # Scaled so that the step's mean is the mean over the chosen samples of all processes.
+        # Scaled so that the step's mean is the mean over the chosen samples of all ranks.
         consistency[chosen] = loss.consistency_loss(found, wanted) / is_small.float().mean()
     return {
         "loss": loss.controlnet_plus_plus_loss(pretrain, consistency, s.reward_weight),
@@ -163,74 +204,131 @@ def reward(models: Models, batch: Batch, s: Settings) -> Terms:
 DIFFUSION_DPO = RecipeChanges(
     lr=2048 * 1e-8, batch_size=2048, steps=2000, warmup=500, prompt_dropout=0.2, save_every=100, val_every=100
 )
-PLUS_PLUS = RecipeChanges(controlnet="plain", lr=1e-5, batch_size=256, steps=10_000, ema=True)
-PLAIN = RecipeChanges(controlnet="plain", lr=1e-5, batch_size=256, steps=20_000)
+PLAIN = RecipeChanges(controlnet="plain", lr=1e-5, batch_size=256, steps=20_000, val_every=500, colour_budget=None)
+PLUS_PLUS = PLAIN | RecipeChanges(steps=10_000, ema=True)
 
 OBJECTIVES.update(
     cpo=Objective(cpo),
-    dpo=Objective(dpo, data=("pairs",), reads=("beta",), recipe=DIFFUSION_DPO),
-    reward=Objective(reward, data=("images",), reads=REWARD_FLAGS, has_reference=False, recipe=PLUS_PLUS),
-    diffusion=Objective(diffusion, data=("images", "triplets"), reads=(), has_reference=False, recipe=PLAIN),
+    guided=Objective(guided, ("images", "triplets"), GUIDED_FLAGS, measured=RecipeChanges(steps=120), step_size=0.3),
+    dpo=Objective(
+        dpo, ("pairs",), ("beta",), recipe=DIFFUSION_DPO, measured=RecipeChanges(lr="auto", warmup=0, val_every=40)
+    ),
+    reward=Objective(reward, ("images",), REWARD_FLAGS, has_reference=False, recipe=PLUS_PLUS),
+    diffusion=Objective(diffusion, ("images", "triplets"), (), has_reference=False, recipe=PLAIN),
 )
 
 
-@torch.no_grad()
-def scale_of_d(models: Models, data: Data, world: World, pairs: int) -> float:
-    """r, the root mean square of the reference's d. Pairs go in fours, so it is the same on any number of processes."""
-    slots = [Slot(0, range(four[0], four[-1] + 1), pairs) for four in chunks(range(pairs), 4)]
-    squares = {}
-    for batch in batches.stream(data, models.backbone, world.share(slots)):
-        squares[batch.positions.start] = loss.pair_difference(models.reference, batch).square().sum().item()
-    return float(f"{(sum(world.merge(squares).values()) / pairs) ** 0.5:.3g}")
+def measure_scale(plan: Plan, run: runs.Run, s: Settings, data: Data, models: Models) -> Plan:
+    """Measure r, the size of the reference's d. Where beta and the margin are `auto`, they follow from it."""
+    objective, is_automatic = OBJECTIVES[s.objective], "auto" in (s.beta, s.margin)
+    has_pairs = objective.has_reference and objective.data[0] != "images"
+    if run.saved.get("r") or not (has_pairs or {"beta", "margin"} & {*objective.reads}):
+        run.tie(r=run.saved.get("r"))
+        return plan
+
+    def d_ref(batch: Batch) -> Tensor:
+        """The objective's own d, with the reference for a policy. Beta and the margin have no part in it."""
+        terms = objective.terms(models._replace(policy=models.reference), batch, replace(s, beta=1.0, margin=1.0))
+        return terms["d_theta"] if "d_theta" in terms else loss.pair_difference(models.reference, batch)
+
+    pairs = 256 if is_automatic else min(256, plan.steps * plan.batch_size)
+    d = planning.on_first_pairs(d_ref, pairs, data, models, run.world)
+    if not (r := loss.size_of(d)):
+        ignored = "The ControlNet ignores its condition. Train it with --objective diffusion first."
+        require(not (is_automatic and has_pairs), ignored)
+        return plan
+    alpha, m = loss.automatic_scale(d)
+    beta = 2 * objective.alpha_r * alpha if s.beta == "auto" else s.beta
+    run.tie(r=r)
+    run.world.say(f"The reference's d has size r = {r:.3g}; alpha = {beta / 2:.4g}, so alpha r = {beta / 2 * r:.3g}.")
+    return replace(plan, beta=beta, margin=m if s.margin == "auto" else s.margin)
 
 
-def choose_scale(run: runs.Run, s: Settings, models: Models, data: Data) -> dict[str, float]:
-    """Both of Eq. 10's brakes are in the units of d, so `auto` sets them from r. Returns what is logged."""
-    automatic = [name for name in ("beta", "margin") if getattr(s, name) == "auto"]
-    pairs = 256 if automatic else min(256, s.steps * s.batch_size)
-    r = run.saved.get("r") or scale_of_d(models, data, run.world, pairs)
-    require(r > 0 or not automatic, "The ControlNet ignores its condition. Train it with --objective diffusion first.")
-    if s.beta == "auto":
-        s.beta = 2 / r
-    if s.margin == "auto":
-        s.margin = 3 * r
-    run.tie(r=r, automatic=automatic)
-    run.world.say(f"The reference's d has size r = {r:.3g}; alpha = {s.alpha:.4g}, so alpha r = {s.alpha * r:.3g}.")
-    return {"r": r, "alpha_r": s.alpha * r}
+def learning_rate(step: int, s: Settings) -> float:
+    warming = min(1, step / max(s.warmup, 1))
+    decaying = 1 - (step - 1) / s.decay_steps if s.decay_steps else 1
+    return float(s.lr) * warming * decaying
 
 
 def train_step(
-    step: int, parts: Iterable[Batch], models: Models, optimizer: Optimizer, s: Settings
+    step: int, micro_batches: Iterable[Batch], models: Models, state: TrainState, s: Settings
 ) -> dict[str, float]:
-    """One update. Returns each term's mean over the global batch."""
+    """One update, from this rank's part of the batch. Returns what is logged."""
+    world, gradient, scaler, adamw = state.world, state.gradient, state.scaler, state.adamw
+
+    # Forward and backward. Dividing by the global batch size makes sums over micro-batches and ranks into means.
     means: Terms = defaultdict(lambda: torch.zeros(()))
-    for batch in parts:
+    for batch in micro_batches:
         terms = OBJECTIVES[s.objective].terms(models, batch, s)
-        optimizer.backward(terms["loss"].sum() / s.batch_size)
+        scaler.scale(terms["loss"].sum() / s.batch_size).backward()  # The scaler acts only in float16.
         for name, values in terms.items():
             means[name] = means[name] + values.detach().sum() / s.batch_size
-    return optimizer.step(step, s.learning_rate(step), means)
+
+    # All-reduce. From here on every rank has the same numbers, and takes the same decisions.
+    means = dict(zip(means, world.all_reduce(torch.stack(list(means.values()))), strict=True))
+    world.all_reduce(gradient)
+    gradient[0] += 0 * means["loss"]  # If the loss is not finite, then neither is the gradient.
+    scaler.unscale_(adamw)
+    logged = state.read(means | {"grad_norm": gradient.norm()})
+
+    # Clip, and take AdamW's step.
+    before, lr, norm = state.sample_of_weights(), learning_rate(step, s), logged["grad_norm"]
+    if is_finite := math.isfinite(norm):
+        if norm > MAX_NORM:
+            gradient.mul_(MAX_NORM / (norm + 1e-6))
+        adamw.param_groups[0]["lr"] = lr
+        adamw.step()
+        state.update_average(step)
+    scaler.update()
+    gradient.zero_()
+    changed = (state.sample_of_weights() != before).float().mean().item() if is_finite else 0.0
+    return logged | {"changed": changed, "skipped": not is_finite, "lr": lr}
+
+
+def train(data: Data, models: Models, state: TrainState, monitor: Monitor, s: Settings) -> None:
+    """The loop. Each rank takes its own stretch of every batch, a micro-batch at a time."""
+    steps = range(monitor.done + 1, s.steps + 1)
+    per_rank = s.batch_size // state.world.size
+    first, size = state.world.rank * per_rank, s.micro_batch_size or per_rank
+    stretches = [range(start, start + size) for start in range(first, first + per_rank, size)]
+    wanted = (MicroBatch(step, positions, s.batch_size) for step in steps for positions in stretches)
+    models.backbone.compile_for_training([models.policy.net, models.reference.net], len(steps) * per_rank)
+
+    monitor.begin()
+    with closing(batches.stream(data, models.backbone, wanted, s.prompt_dropout)) as stream:
+        for step in steps:
+            if monitor.does_only_harm:
+                break
+            micro_batches = monitor.noting(islice(stream, len(stretches)))
+            logged = train_step(step, micro_batches, models, state, s)
+            monitor.after_step(step, logged)  # Logs, saves a checkpoint, validates.
 
 
 def main(s: Settings) -> Trained:
     objective = OBJECTIVES[s.objective]
-    with runs.start(setup.RULES, s) as run:
-        data, validation = setup.open_data(run, s, objective)
-        models, optimizer = setup.load_models(run, s, objective, data)
-        scale = choose_scale(run, s, models, data) if objective.has_reference else {}
-        micro_batch = setup.micro_batch(run, s, objective, data, models, optimizer)
+    with runs.start(setup.RESUMING, s) as run:
+        data = setup.open_data(run, s, objective)
+        validation = setup.open_validation(run, s, data)
+        plan = planning.schedule(run, s, data)
 
-        with Progress(run, s, objective, data, validation, models, optimizer) as progress:
-            for step, parts in progress.steps(micro_batch):
-                progress.after_step(step, train_step(step, parts, models, optimizer, s) | scale)
-            return progress.finish()
+        models = setup.load_models(run, s, objective, data)
+        controlnet = models.policy.net
+        adamw = torch.optim.AdamW([p for p in controlnet.parameters() if p.requires_grad], fused=True)
+        state = TrainState(controlnet, adamw, run.world, models.backbone.dtype, s.ema)
+
+        plan = measure_scale(plan, run, s, data, models)
+        plan = planning.complete(plan, run, s, data, models, state)
+        planned = plan.applied_to(s)
+        with Monitor(run, planned, data, validation, models, state) as monitor:
+            train(data, models, state, monitor, planned)
+            return monitor.finish()
 
 
 def defaults(choice: presets.Choice) -> Settings:
     return objectives.named(choice.objective).settings(Settings)(**presets.for_training(choice))
 
 
-STAGE = cli.Stage(defaults, main)
+STAGE = cli.Stage("train", defaults, main)
 
 if __name__ == "__main__":
     STAGE.command()

@@ -26,6 +26,7 @@ import published
 import random_stack
 import torch
 import tyro
+from cpo.training.optimizer import Optimizer
 from PIL import Image
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -45,7 +46,6 @@ from cpo.runtime.distributed import World
 from cpo.runtime.hub import Network
 from cpo.runtime.writing import write_json
 from cpo.settings import Json
-from cpo.training.optimizer import Optimizer
 
 CPU, META, aten = torch.device("cpu"), torch.device("meta"), torch.ops.aten
 HALF = torch.bfloat16  # As large as float16, and needs no loss scale, which fake tensors could not update.
@@ -196,7 +196,7 @@ def our_training(ledger: Ledger) -> dict[str, Count]:
         optimizer.allocate()
 
     def step(size: int, settings: train.Settings = s) -> None:
-        batch = batches.collate(blank_examples(size), backbone, batches.Slot(1, range(size), size))
+        batch = batches.collate(blank_examples(size), backbone, batches.MicroBatch(1, range(size), size))
         train.train_step(1, [batch], models, optimizer, replace(settings, batch_size=size))
 
     counts = {

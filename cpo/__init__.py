@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from cpo.curation.job import Curated
     from cpo.interactive import Loaded
     from cpo.settings import Json
-    from cpo.training.progress import Trained
+    from cpo.training.monitor import Trained
 
 
 def load(**flags: object) -> "Loaded":

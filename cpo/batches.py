@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpo.backbones import Backbone
+from cpo.backbones.base import Backbone, Noisy
 from cpo.data.dataset import Data, prefetch
 from cpo.data.examples import Example, detect_conditions
 from cpo.images import to_tensor
@@ -20,13 +20,18 @@ ORDER, STEP, NOISE, REPLACEMENT = 1, 2, 3, 4  # Separate random streams.
 
 
 class Draw(NamedTuple):
+    """The random inputs of Eq. 1."""
+
     epsilon: Tensor  # (B, ...), shaped like the latents.
     t: Tensor  # (B,)
 
 
 @dataclass
 class Batch:
-    """Pictures are (B, 3, H, W) in [0, 1]. Where the data has no loser of a kind, it is the winner again."""
+    """A micro-batch on the device.
+
+    Pictures are (B, 3, H, W) in [0, 1]. Where the data has no loser of a kind, it is the winner again.
+    """
 
     image: Tensor  # I; in DPO's pairs, the winner.
     losing_image: Tensor
@@ -41,9 +46,13 @@ class Batch:
     step_t: Tensor  # t of the whole step, over all processes, on the CPU.
     positions: range  # Where this batch lies in it.
 
+    def noisy(self, backbone: Backbone) -> Noisy:
+        """Eq. 1 for the image: x_t, at this batch's ε and t."""
+        return backbone.noisy(backbone.encode(self.image, self.vae_noise), *self.draw, self.text)
 
-class Slot(NamedTuple):
-    """A part of one step's global batch."""
+
+class MicroBatch(NamedTuple):
+    """Which examples go through the models together: some positions of one step's global batch."""
 
     step: int
     positions: range
@@ -65,20 +74,20 @@ def example_at(data: Data, seed: int, position: int) -> Example:
     return example
 
 
-def draw_noise(seed: int, slot: Slot, shape: tuple[int, ...]) -> Tensor:
+def draw_noise(seed: int, part: MicroBatch, shape: tuple[int, ...]) -> Tensor:
     """(3, B, *shape): for the VAE, then ε and ε'."""
-    streams = (np.random.default_rng([seed, NOISE, slot.step, position]) for position in slot.positions)
+    streams = (np.random.default_rng([seed, NOISE, part.step, position]) for position in part.positions)
     return torch.from_numpy(np.stack([rng.standard_normal((3, *shape), np.float32) for rng in streams], 1))
 
 
-def collate(examples: list[Example], backbone: Backbone, slot: Slot, prompt_dropout: float = 0.0) -> Batch:
-    """The examples on the device, with the noise and timesteps of their slot."""
+def collate(examples: list[Example], backbone: Backbone, part: MicroBatch, prompt_dropout: float = 0.0) -> Batch:
+    """The examples on the device, with the noise and timesteps of their positions."""
     device, seed = backbone.device, backbone.s.seed
-    uniform = torch.from_numpy(np.random.default_rng([seed, STEP, slot.step]).random((3, slot.batch_size)))
+    uniform = torch.from_numpy(np.random.default_rng([seed, STEP, part.step]).random((3, part.batch_size)))
     step_t = backbone.timesteps(uniform[:2])
-    t, fresh_t = step_t[:, slot.positions].to(device, non_blocking=True)
-    vae_noise, epsilon, fresh_epsilon = draw_noise(seed, slot, backbone.latent_shape).to(device, non_blocking=True)
-    dropped = (uniform[2, slot.positions] < prompt_dropout).tolist()
+    t, fresh_t = step_t[:, part.positions].to(device, non_blocking=True)
+    vae_noise, epsilon, fresh_epsilon = draw_noise(seed, part, backbone.latent_shape).to(device, non_blocking=True)
+    dropped = (uniform[2, part.positions] < prompt_dropout).tolist()
     prompts = ["" if drop else example.prompt for example, drop in zip(examples, dropped, strict=True)]
 
     def loser(pictures: list[np.ndarray | None], winner: Tensor) -> Tensor:
@@ -99,19 +108,19 @@ def collate(examples: list[Example], backbone: Backbone, slot: Slot, prompt_drop
         labels=[example.label for example in examples],
         keys=[example.key for example in examples],
         step_t=step_t[0],
-        positions=slot.positions,
+        positions=part.positions,
     )
 
 
 def stream(
-    data: Data, backbone: Backbone, slots: Iterable[Slot], prompt_dropout: float = 0.0
+    data: Data, backbone: Backbone, parts: Iterable[MicroBatch], prompt_dropout: float = 0.0
 ) -> Generator[Batch, None, None]:
-    """A batch for each slot. Steps count from 1; step 0 serves measurements before training."""
+    """The tensors of each micro-batch. Steps count from 1; step 0 serves measurements before training."""
 
-    def read(slot: Slot) -> tuple[Slot, list[Example]]:
-        first = max(slot.step - 1, 0) * slot.batch_size
-        return slot, [example_at(data, backbone.s.seed, first + position) for position in slot.positions]
+    def read(part: MicroBatch) -> tuple[MicroBatch, list[Example]]:
+        first = max(part.step - 1, 0) * part.batch_size
+        return part, [example_at(data, backbone.s.seed, first + position) for position in part.positions]
 
-    for slot, examples in prefetch(read, slots):
+    for part, examples in prefetch(read, parts):
         detect_conditions(data.task, examples)
-        yield collate(examples, backbone, slot, prompt_dropout)
+        yield collate(examples, backbone, part, prompt_dropout)

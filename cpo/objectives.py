@@ -1,8 +1,8 @@
-"""What an objective is given, and what it declares. The paper's four are in train.py."""
+"""What an objective is given, and what it declares. Ours are in train.py."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, make_dataclass
-from typing import NamedTuple, TypeAlias, TypedDict, TypeVar
+from typing import Literal, NamedTuple, TypeAlias, TypedDict, TypeVar
 
 from torch import Tensor
 
@@ -17,6 +17,8 @@ Terms: TypeAlias = dict[str, Tensor]  # (B,) values, "loss" among them. The mean
 
 
 class Models(NamedTuple):
+    """What an objective runs its passes on."""
+
     backbone: Backbone
     policy: Model  # ε_θ
     reference: Model  # ε_ref. For an objective that declares none, this is the policy again.
@@ -24,41 +26,53 @@ class Models(NamedTuple):
 
 
 class RecipeChanges(TypedDict, total=False):
-    """Where an objective's defaults are not Table 9's."""
+    """Defaults of train.py's flags: one layer of those that cpo.presets merges."""
 
     controlnet: str
     steps: int
     batch_size: int
-    lr: float
+    lr: float | Literal["auto"]
     warmup: int
-    beta: float
+    beta: float | Literal["auto"]
+    margin: float | Literal["auto"]
+    reg_weight: float
+    regulariser: Literal["fresh", "shared"]
+    anchor: float
+    reward_weight: float
+    publish: Literal["last", "best"]
+    colour_budget: float | None
     prompt_dropout: float
     ema: bool
     save_every: int
     val_every: int
 
 
-CPO_FLAGS = ("beta", "margin", "reg_weight", "regulariser", "reversed_hinge")
+CPO_FLAGS = ("beta", "margin", "reg_weight", "regulariser", "reversed_hinge", "anchor")
 REWARD_FLAGS = ("reward_model", "reward_weight", "reward_max_t")
+GUIDED_FLAGS = ("guidance_weight",)
 
 
 @dataclass(frozen=True)
 class Objective:
-    """The defaults describe a loss on CPO's data."""
+    """A training loss, and what it needs. The defaults describe a loss on CPO's data."""
 
     terms: Callable[..., Terms]  # Of (models, batch, settings).
     data: tuple[Kind, ...] = ("triplets",)  # The kinds that it can train on, the usual one first.
-    reads: tuple[str, ...] = CPO_FLAGS  # Of CPO_FLAGS and REWARD_FLAGS. The others are named as having no effect.
+    reads: tuple[str, ...] = CPO_FLAGS  # Of the three groups above. The others are named as having no effect.
     has_reference: bool = True
-    recipe: RecipeChanges = field(default_factory=RecipeChanges)
+    recipe: RecipeChanges = field(default_factory=RecipeChanges)  # Where its defaults are not Table 9's,
+    measured: RecipeChanges = field(default_factory=RecipeChanges)  # and further changes under --recipe measured.
+    alpha_r: float = 1.0  # --beta auto sets α r to this.
+    step_size: float = 0.1  # --lr auto makes a step change the prediction by this share of the ControlNet's effect.
     flags: type | None = None  # A dataclass whose fields become flags of train.py.
 
     def settings(self, common: type[S]) -> type[S]:
         """train.py's settings, with this objective's own flags added."""
         if self.flags is None:
             return common
-        namespace = {"__doc__": common.__doc__}
-        return make_dataclass(common.__name__, [], bases=(self.flags, common), kw_only=True, namespace=namespace)
+        vars(self.flags)["__dataclass_params__"].frozen = True  # A frozen dataclass may have only frozen bases.
+        bases, namespace = (self.flags, common), {"__doc__": common.__doc__}
+        return make_dataclass(common.__name__, [], bases=bases, namespace=namespace, frozen=True, kw_only=True)
 
 
 OBJECTIVES: dict[str, Objective] = {}

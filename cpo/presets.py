@@ -1,12 +1,14 @@
-"""Every default, merged here and nowhere else. Later layers win:
+"""The defaults that depend on the task, the models or the data. Later layers win:
 
 1. the task's row: its data, its detectors and Table 9
 2. the backbone
 3. the objective
 4. the miniature, with --tiny
-5. the user's flags, which cpo.commands.cli adds
+5. the measured recipe, on any data or models but the paper's
+6. the user's flags, which cpo.commands.cli adds
 """
 
+import re
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -20,7 +22,8 @@ from cpo.data import hold_out
 from cpo.data.examples import Kind
 from cpo.data.formats import shards
 from cpo.errors import require
-from cpo.runtime import runs
+from cpo.objectives import RecipeChanges
+from cpo.runtime import hub, runs
 from cpo.settings import Common, Json, ModelOptions, TaskOptions
 from cpo.tasks import TASKS, Task, TaskRow
 
@@ -38,6 +41,8 @@ class Choice:
     tiny: bool = False
     base_model: str = ""
     controlnet: str = ""
+    data: str = ""
+    recipe: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,16 +81,26 @@ class Recipe:
     controlnet: str = "start"
     steps: int
     batch_size: int
-    lr: float
+    lr: float | Literal["auto"]
     warmup: int = 0
     beta: float | Literal["auto"] = 5000.0
     margin: float | Literal["auto"]
     reg_weight: float
+    regulariser: Literal["fresh", "shared"] = "fresh"
+    anchor: float = 0.0
     reward_weight: float
     prompt_dropout: float = 0.0
     ema: bool = False
+    publish: Literal["last", "best"] = "last"
+    colour_budget: float | None = 4.0
     save_every: int = 1000
     val_every: int = 500
+
+
+# Ours, not the paper's: the defaults wherever its constants were not tuned.
+MEASURED = RecipeChanges(
+    lr="auto", beta="auto", margin="auto", regulariser="shared", anchor=3.0, publish="best", val_every=40
+)
 
 
 def task_row(task: str) -> TaskRow:
@@ -184,7 +199,16 @@ def in_miniature(full_size: Preset, choice: Choice) -> Preset:
     )
 
 
-def recipe(choice: Choice) -> Recipe:
+def recipe_name(choice: Choice, data: str) -> str:
+    """`paper` where its constants were tuned: on its data, from its models, and with a learning rate to go by."""
+    chosen, objective = preset(choice), objectives.named(choice.objective)
+    controlnets = ("", "start", "plain", "released", chosen.start, chosen.plain, chosen.released)
+    has_its_models = choice.base_model in ("", chosen.base_model) and choice.controlnet in controlnets
+    has_rate = objective.data[0] != "images" or "lr" in objective.recipe  # Table 9's is for pairs.
+    return "paper" if chosen.known_scale and has_its_models and has_rate and is_published(data) else "measured"
+
+
+def recipe(choice: Choice, name: str) -> Recipe:
     row, chosen, objective = task_row(choice.task), preset(choice), objectives.named(choice.objective)
     values = Recipe(
         steps=chosen.steps,
@@ -200,13 +224,12 @@ def recipe(choice: Choice) -> Recipe:
         task, like = miniature_task(choice.task), CURATED_BY.get(objective.data[0], "diffusion")
         rates = miniature.RATES.get((task, choice.objective), miniature.RATES[task, like])
         values = replace(small, margin=0.1, reg_weight=0.05, **rates)
-        if choice.controlnet == "new":  # From nothing, not fine-tuning.
-            values = replace(values, steps=600, lr=2e-3, warmup=50, prompt_dropout=0.15)
-        elif not chosen.known_scale and objective.data[0] == "triplets":
-            values = replace(values, lr=1e-4)  # The rate that was safe on every task.
-    if not chosen.known_scale and objective.data[0] == "triplets":
-        values = replace(values, beta="auto", margin="auto")
-    return values
+    if choice.controlnet == hub.NEW:  # From nothing: there is no effect to measure, and no quality to keep.
+        return replace(values, steps=600, lr=2e-3, warmup=50, prompt_dropout=0.15) if choice.tiny else values
+    if name == "paper":
+        return values
+    not_its_own: Json = {key: value for key, value in MEASURED.items() if key not in objective.recipe}
+    return replace(replace(values, **not_its_own), **objective.measured)
 
 
 # Each stage's defaults
@@ -238,6 +261,7 @@ def for_curation(choice: Choice, generations: int) -> Json:
         "batch_size": chosen.sampling_batch,
         "shard_size": chosen.sampling_batch * (16 if generations == 1 else 2),
         "quality_model": chosen.quality_model,
+        "hold_out": hold_out.DEFAULT,
     }
 
 
@@ -253,15 +277,19 @@ def training_data(chosen: Preset, kind: Kind) -> str:
 
 def for_training(choice: Choice) -> Json:
     chosen = preset(choice)
+    data = choice.data or training_data(chosen, objectives.named(choice.objective).data[0])
+    name = choice.recipe or recipe_name(choice, data)
     inputs = {
         "objective": choice.objective,
-        "data": training_data(chosen, objectives.named(choice.objective).data[0]),
+        "recipe": name,
+        "data": data,
         "out": f"{chosen.runs}/{choice.objective}",
-        "val_data": chosen.val_data,
+        "hold_out": hold_out.DEFAULT,
+        "val_data": chosen.val_data if is_published(data) else "auto",
         "cfg": chosen.guidance,
         "reward_model": chosen.reward_model,
     }
-    return shared(choice) | inputs | asdict(recipe(choice))
+    return shared(choice) | inputs | asdict(recipe(choice, name))
 
 
 def for_evaluation(choice: Choice) -> Json:
@@ -298,7 +326,12 @@ def paper_protocol(task: str) -> Json:
     """The settings under which the paper evaluates. Empty for a task that it does not have."""
     if task not in PAPER_TASKS:
         return {}
-    values = for_evaluation(Choice(task)) | {"control_scale": 1.0, "negative_prompt": "", "crop": False}
+    values = for_evaluation(Choice(task)) | {
+        "control_scale": 1.0,
+        "control_side": "both",
+        "negative_prompt": "",
+        "crop": False,
+    }
     for name in ("task", "tiny", "backbone", "adapter_resize", "out", "batch_size", "cfg"):
         del values[name]
     if values["judge"] == "auto":
@@ -328,9 +361,10 @@ def controlnet(s: Common, name: str) -> str:
 
 def is_published(data: str) -> bool:
     """Whether this is the paper's data or the miniature's, or was curated from it. Those have their own splits."""
-    location = hold_out.parse(runs.read_settings(Path(data)).get("data", data)).location
-    known = {name for row in PAPER_TASKS.values() for name in (row.source_data, row.evaluation_data, row.triplets)}
-    return location in known or (location.startswith(("scenes", "miniature:")) and not Path(location).exists())
+    name = hold_out.parse(runs.read_settings(Path(data)).get("data", data))
+    known = {one for row in PAPER_TASKS.values() for one in (row.source_data, row.evaluation_data, row.triplets)}
+    is_drawn = bool(name.split and re.fullmatch(r"scenes(-\d+)?", name.location))
+    return name.location in known or is_drawn or name.location.startswith("miniature:")
 
 
 def unused(s: Common) -> set[str]:

@@ -1,12 +1,13 @@
 """The flags that the stages share, in four groups. Fields without a default get one from cpo.presets."""
 
 import math
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, TypeAlias
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal, Self, TypeAlias, get_type_hints
 
+import typeguard
 import tyro
 
-from cpo.errors import require
+from cpo.errors import UserError, require
 
 Json: TypeAlias = dict[str, Any]
 Side: TypeAlias = Literal["both", "prompted"]
@@ -16,15 +17,34 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
+    """A stage's flags. They are checked and resolved once, for a command and a Python call alike, and never change."""
+
     given: tyro.conf.Suppress[frozenset[str]] = frozenset()  # The flags that the user set.
 
     def values(self) -> Json:
         return {name: value for name, value in asdict(self).items() if name != "given"}
 
+    def check_types(self) -> None:
+        every_item = typeguard.CollectionCheckStrategy.ALL_ITEMS
+        for name, kind in get_type_hints(type(self)).items():
+            try:
+                typeguard.check_type(getattr(self, name), kind, collection_check_strategy=every_item)
+            except typeguard.TypeCheckError:
+                expected = kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", "")
+                raise UserError(f"{name} is {getattr(self, name)!r}. Give a value of the type {expected}.") from None
+
     def check(self) -> None:
         """Refuse bad values."""
+
+    def resolved(self) -> Self:
+        """With short names spelled out, and with the values of a run that is being continued."""
+        return self
+
+    def pending(self) -> dict[str, str]:
+        """The settings that depend on the data or the models, each with how it will be found."""
+        return {}
 
     def unused(self) -> set[str]:
         """The flags that have no effect with these settings."""
@@ -38,7 +58,7 @@ class Options:
                 require(valid, f"{flag(name)} is {number}. Give a finite value of at least {lowest}.")
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class RunOptions(Options):
     tiny: bool = False
     """Take the defaults of the miniature, which runs on a laptop."""
@@ -52,7 +72,7 @@ class RunOptions(Options):
     """Print the resolved settings and load nothing."""
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Resolution(Options):
     resolution: int
     """The side of the square that images and conditions are resized to."""
@@ -62,7 +82,7 @@ class Resolution(Options):
         self.at_least(1, "resolution")
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelOptions(Resolution):
     backbone: str
     """sd15, sdxl, dinov2 or flux."""
@@ -90,7 +110,7 @@ class ModelOptions(Resolution):
         self.at_least(0, "seed", "control_scale")
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class TaskOptions(Resolution):
     task: str
     """pose, ade20k, cocostuff, canny, hed, lineart or depth."""
@@ -108,7 +128,7 @@ class TaskOptions(Resolution):
     """Read a label map's off-palette colours as the nearest class."""
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class DataOptions(TaskOptions):
     data: str
     """A hub dataset, Parquet, an image folder, a table, and more: see docs/data.md. NAME:SPLIT picks a split."""
@@ -132,35 +152,46 @@ PATH_FLAGS = ("image_dir", "caption_file")
 READING_FLAGS = (*COLUMN_FLAGS, *PATH_FLAGS, "label_ids", "snap_colours")
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Common(DataOptions, ModelOptions, RunOptions):
     """What every stage has."""
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class TrainingOptions(Common):
     """What training takes, whatever the objective."""
 
+    objective: str
+    """cpo, guided, dpo, reward (ControlNet++) or diffusion (plain fine-tuning)."""
+    recipe: Literal["paper", "measured"]
+    """Whose defaults the flags below take: the paper's on its data and models, and ours on anything else."""
     controlnet: str
     """Where training starts, and the frozen reference. Also: start, plain, released, new."""
     steps: int
     """By default, no more than makes 100 passes over your own data."""
     batch_size: int
-    """Examples a step, over all processes."""
+    """Examples a step, over all ranks."""
     micro_batch_size: int | None = None
-    """Examples a pass, on one process. By default, what fits. It changes results only by rounding."""
-    lr: float
+    """Examples a forward pass, on one rank. By default, what fits. It changes results only by rounding."""
+    lr: float | Literal["auto"]
+    """The learning rate. auto: the one at which a step changes the prediction by a set share of the control."""
     warmup: int
     decay_steps: int | None = None
-    """Lower the rate linearly, to zero after this step."""
+    """Lower the learning rate linearly, to zero after this step."""
     ema: bool
     """Publish a moving average of the weights, as the released code does."""
     prompt_dropout: float
     save_every: int
     keep: int = 2
     """How many checkpoints to keep."""
-    hold_out: float = 0.1
-    """The share of your data that is kept for validation, if it has no such split. 0 for none."""
+    publish: Literal["last", "best"]
+    """What controlnet/ gets. best: of the checkpoints and their blends with the start, the best within budget."""
+    quality_budget: float = 0.1
+    """With --publish best: the share by which patch_fid may exceed the start's."""
+    colour_budget: float | None
+    """With --publish best: the largest colour shift from the start's images, in Lab units."""
+    hold_out: float
+    """The share of your data that is kept from training, if it has no validation split. 0 for none."""
     val_data: str
     """Held-out images, or none. auto: your data's validation split, or its held-out share."""
     val_limit: int = 64
@@ -171,18 +202,16 @@ class TrainingOptions(Common):
     def check(self) -> None:
         super().check()
         self.at_least(1, "steps", "batch_size", "micro_batch_size", "save_every", "keep", "val_limit", "val_every")
-        self.at_least(0, "lr", "warmup", "cfg")
+        self.at_least(0, "lr", "warmup", "cfg", "quality_budget", "colour_budget")
         self.at_least(self.steps, "decay_steps")
         require(0 <= self.prompt_dropout <= 1, "--prompt-dropout is a share. Give a value from 0 to 1.")
         check_hold_out(self.hold_out)
 
-    def learning_rate(self, step: int) -> float:
-        warming = min(1, step / max(self.warmup, 1))
-        decaying = 1 - (step - 1) / self.decay_steps if self.decay_steps else 1
-        return self.lr * warming * decaying
-
     def unused(self) -> set[str]:
-        return set(VALIDATION_FLAGS) if self.val_data == "none" else set()
+        budgets = {"quality_budget", "colour_budget"}
+        if self.val_data == "none":
+            return {*VALIDATION_FLAGS, *budgets, "publish"}
+        return budgets if self.publish == "last" else set()
 
 
 SAMPLING_FLAGS = ("sampler_steps", "negative_prompt", "control_scale", "control_side")
@@ -193,7 +222,7 @@ def check_hold_out(share: float) -> None:
     require(share == 0 or 0.001 <= share <= 0.5, f"--hold-out is {share}. Give a share from 0.001 to 0.5, or 0.")
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class EvaluationOptions(Common):
     """What to score, and with what."""
 
@@ -218,7 +247,9 @@ class EvaluationOptions(Common):
         self.at_least(1, "samples", "batch_size")
         self.at_least(0, "cfg")
         require(self.generated or (self.controlnet and self.cfg), "Nothing to score. Give --controlnet or --generated.")
-        self.cfg = list(dict.fromkeys(self.cfg))
+
+    def resolved(self) -> Self:
+        return replace(self, cfg=list(dict.fromkeys(self.cfg)))
 
     def unused(self) -> set[str]:
         sampling = {"cfg", "sampler_steps", "negative_prompt", "control_scale", "base_model", "precision", "compile"}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cpo import batches, images, plots, presets, variance_report
-from cpo.batches import Batch, Slot
+from cpo.batches import Batch, MicroBatch
 from cpo.data.dataset import Data, chunks
 from cpo.data.examples import Example, detect_conditions
 from cpo.errors import require
@@ -36,7 +36,7 @@ REPEATS, SWEEP_DRAWS = 4, 4  # In the sweep: pairs for each example, and noises 
 RATIOS = ("variance", "variance_fixed", "snr", "gradient_snr")
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings(Common):
     """Measure the variance of CPO's and DPO's score differences. --no-tiny takes the full-size models."""
 
@@ -55,7 +55,9 @@ class Settings(Common):
         self.at_least(2, "draws")
         require(self.sweep_examples == 0 or self.sweep_examples > 1, "Give --sweep-examples 0, or at least 2.")
         require(self.cpo_data and self.dpo_data, "Give --cpo-data and --dpo-data, the folders that curate.py wrote.")
-        self.controlnet = presets.controlnet(self, self.controlnet)
+
+    def resolved(self) -> Self:
+        return replace(self, controlnet=presets.controlnet(self, self.controlnet))
 
     def unused(self) -> set[str]:
         sampling = {*SAMPLING_FLAGS, "judge", "compile"}
@@ -107,7 +109,7 @@ class Bench:
         """Each example `count` times. ε and t depend only on the draw and the example's position."""
         for draw in range(count):
             for part in chunks(range(len(examples)), size):
-                slot = Slot(draw, range(part[0], part[-1] + 1), len(examples))
+                slot = MicroBatch(draw, range(part[0], part[-1] + 1), len(examples))
                 yield batches.collate([examples[i] for i in part], self.model.backbone, slot)
 
     @torch.no_grad()

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import train
 from cpo import batches, presets
-from cpo.batches import Slot
+from cpo.batches import MicroBatch
 from cpo.errors import UserError
 from cpo.miniature import FOLDER
 from cpo.models import Model
@@ -58,7 +58,7 @@ def training_inputs(model, name, flags, source, count):
     s = settings("train", f"--task canny --resolution 64 {flags}")
     backbone, opened = presets.backbone(s, CPU), data(source)
     policy, reference = backbone.load_controlnet(s.controlnet, trainable=True), backbone.load_reference(s.controlnet)
-    (batch,) = batches.stream(opened, backbone, [Slot(1, range(count), count)])
+    (batch,) = batches.stream(opened, backbone, [MicroBatch(1, range(count), count)])
     return s, Models(backbone, Model(backbone, policy), Model(backbone, reference), opened.task), batch
 
 

@@ -5,10 +5,11 @@ import pytest
 import torch
 
 import cpo
+from cpo.training import planning
 
 
 def check_compiled_against_eager(monkeypatch, base, tolerance, **flags):
-    """Training, also with recomputed activations as on a small card, and sampling."""
+    """Training, also with recomputed activations as on a small GPU, and sampling."""
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     torch._dynamo.reset()
     graphs = torch._dynamo.utils.counters["stats"]
@@ -21,14 +22,14 @@ def check_compiled_against_eager(monkeypatch, base, tolerance, **flags):
         assert not all(row["skipped"] for row in log)
         return [row[key] for row in log if not row["skipped"] for key in ("loss", "grad_norm")]
 
-    def recomputing(run, s, objective, data, models, optimizer):
+    def recomputing(s, data, models, state):
         models.backbone.save_memory(models.policy.net)
         return 2
 
     eager, before = train("eager", "off"), graphs["unique_graphs"]
     assert train("compiled", "on") == pytest.approx(eager, rel=tolerance)
     assert graphs["unique_graphs"] > before
-    monkeypatch.setattr(setup, "micro_batch", recomputing)
+    monkeypatch.setattr(planning, "micro_batch_size", recomputing)
     assert train("recomputed", "on") == pytest.approx(eager, rel=tolerance)
 
     loaded = cpo.load(**flags, compile="on")

@@ -116,7 +116,7 @@ def test_a_full_size_step_matches_stock_calls(full_size):
     loaded = cpo.load(**full_size, data="scenes:test")
     backbone, shown = loaded.backbone, loaded.examples(1)
     net = backbone.load_controlnet(str(full_size["controlnet"]), trainable=True)
-    batch = batches.collate(shown, backbone, batches.Slot(1, range(1), 1))
+    batch = batches.collate(shown, backbone, batches.MicroBatch(1, range(1), 1))
     x_t = backbone.noisy(backbone.encode(batch.image, batch.vae_noise), *batch.draw, batch.text)
     conditions = (batch.condition, batch.condition.flip(-1))
 

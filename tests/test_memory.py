@@ -12,8 +12,7 @@ from test_backbones import examples, load, steered
 from cpo.errors import UserError
 from cpo.runtime import memory
 from cpo.runtime.distributed import World
-from cpo.training import setup
-from cpo.training.optimizer import Optimizer
+from cpo.training import planning
 
 SIZES = [1, 2, 4, 8, 16]
 
@@ -70,9 +69,9 @@ def test_the_trial_holds_everything_and_changes_nothing(monkeypatch, flags):
     flags += " --tiny --task canny --steps 2 --batch-size 2 --val-data none"
     plain, tried = run("train", f"{flags} --micro-batch-size 1", "plain"), []
 
-    def tried_on_the_cpu(run, s, objective, data, models, optimizer):
+    def tried_on_the_cpu(s, data, models, state):
         def largest(trial, sizes, save_memory, world):
-            assert len(optimizer.adamw.state) == len(optimizer.parameters)
+            assert len(state.adamw.state) == len(state.parameters)
             models.backbone.vae.decoder.register_forward_hook(lambda _, __, output: tried.append(len(output)))
             for size in sizes:
                 trial(size)
@@ -81,10 +80,10 @@ def test_the_trial_holds_everything_and_changes_nothing(monkeypatch, flags):
             return 1
 
         monkeypatch.setattr(memory, "micro_batch", largest)
-        return choose(run, s, objective, data, models, optimizer)
+        return choose(s, data, models, state)
 
-    choose = setup.micro_batch
-    monkeypatch.setattr(setup, "micro_batch", tried_on_the_cpu)
+    choose = planning.micro_batch_size
+    monkeypatch.setattr(planning, "micro_batch_size", tried_on_the_cpu)
     monkeypatch.setattr(memory, "can_try", lambda device: True)
     assert same_weights(run("train", flags, "tried"), plain) and "done" in tried
 
@@ -131,14 +130,3 @@ def test_a_failed_part_is_freed_before_the_next_try():
         return part
 
     assert memory.Parts().map(work, [1, 2, 3]) == [1, 2, 3]
-
-
-def test_the_loss_scale_is_logged_and_falls_on_overflow():
-    net = torch.nn.Linear(2, 1)
-    optimizer, logged = Optimizer(net, World(CPU), torch.float16, ema=False), []
-    for factor in (float("inf"), 1.0):
-        loss = net(torch.ones(2)).sum()
-        optimizer.backward(loss * factor)
-        logged.append(optimizer.step(1, 0.1, {"loss": loss.detach()}))
-    assert [(row["loss_scale"], row["skipped"]) for row in logged] == [(65536, True), (32768, False)]
-    assert logged[1]["grad_norm"] == pytest.approx(3**0.5)

@@ -115,7 +115,7 @@ def test_the_rewards_gradient_reaches_the_controlnet(model, task):
     source, backbone = Data(s, presets.task(s, CPU), "train"), BACKBONES["sd15"](s, torch.device("cpu"))
     policy, decoded = backbone.load_controlnet(s.controlnet, trainable=True), []
     backbone.vae.decoder.register_forward_hook(lambda _, inputs, output: decoded.append(len(output)))
-    batch = next(batches.stream(source, backbone, [batches.Slot(1, range(2), 2)]))
+    batch = next(batches.stream(source, backbone, [batches.MicroBatch(1, range(2), 2)]))
     batch.draw.t[:] = batch.step_t = torch.tensor([200, 201])
     trained = Model(backbone, policy)
     terms = train.reward(train.Models(backbone, trained, trained, source.task), batch, s)

@@ -5,6 +5,7 @@ import diffusers.training_utils
 import numpy as np
 import pytest
 import torch
+from cpo.training.optimizer import Optimizer
 from helpers import (
     CPU,
     ROOT,
@@ -26,7 +27,7 @@ from PIL import Image
 import train
 from cpo import batches, presets
 from cpo.backbones import BACKBONES
-from cpo.batches import Slot
+from cpo.batches import MicroBatch
 from cpo.data.dataset import Data
 from cpo.errors import UserError
 from cpo.miniature import FOLDER
@@ -34,7 +35,6 @@ from cpo.models import Model
 from cpo.runtime import hub, runs
 from cpo.runtime.distributed import World
 from cpo.training import training_data
-from cpo.training.optimizer import Optimizer
 
 QUICK = "--tiny --val-data none"
 
@@ -59,7 +59,7 @@ def test_every_objective_learns_with_every_backbone(model, backbone, objective):
     models = train.Models(stack, Model(stack, policy), Model(stack, reference), opened.task)
     optimizer = Optimizer(policy, World(CPU), torch.float32, ema=False)
     optimizer.adamw.param_groups[0]["weight_decay"] = 0  # So that only a gradient moves a weight.
-    batch = next(batches.stream(opened, stack, [Slot(1, range(2), 2)]))
+    batch = next(batches.stream(opened, stack, [MicroBatch(1, range(2), 2)]))
     log = [train.train_step(step, [batch], models, optimizer, s) for step in range(1, 7)]
 
     assert log[-1]["loss"] < log[0]["loss"]

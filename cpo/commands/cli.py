@@ -12,6 +12,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
+import numpy as np
 import torch
 import tyro
 
@@ -35,15 +36,20 @@ def run_plugin(file: str) -> None:
 
 
 def as_flag_value(value: object, default: object) -> object:
-    """Python callers may give a path for a name, and one value for a list."""
+    """Python callers may give a path for a name, a NumPy scalar for a number, and one value for a list."""
     if isinstance(default, list):
         items = value if isinstance(value, list | tuple) else [value]
         return [as_flag_value(item, None) for item in items]
+    if isinstance(value, np.generic):
+        return value.item()
     return str(value) if isinstance(value, Path) else value
 
 
 @dataclass
 class Stage(Generic[S, R]):
+    """One of the four top-level files, ready to be called with flags or with keyword arguments."""
+
+    name: str
     defaults: Callable[[Choice], S]
     main: Callable[[S], R]
     tiny: bool = False  # The default of --tiny.
@@ -51,13 +57,17 @@ class Stage(Generic[S, R]):
     def default_settings(self, flags: Json) -> S:
         """Run the plug-ins, then let the flags of a Choice decide the other defaults."""
         for file in flags.get("plugin") or []:
+            # A plug-in that imports this stage must get the file that is running, which the user may have edited.
+            sys.modules.setdefault(f"cpo.stages.{self.name}", sys.modules[self.main.__module__])
             run_plugin(file)
         chosen = {field.name: flags[field.name] for field in fields(Choice) if flags.get(field.name) is not None}
         return self.defaults(replace(Choice(tiny=self.tiny), **chosen))
 
     def checked(self, s: S, given: set[str]) -> S:
-        s.given = frozenset(given)
+        s = replace(s, given=frozenset(given))
+        s.check_types()
         s.check()
+        s = s.resolved()
         idle = sorted(s.given & s.unused())
         if idle and int(os.environ.get("RANK", 0)) == 0:
             print(f"Note: no effect with these settings: {', '.join(map(flag, idle))}", file=sys.stderr)
@@ -68,7 +78,7 @@ class Stage(Generic[S, R]):
         first = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         first.add_argument("--plugin", action="append")
         first.add_argument("--tiny", action=argparse.BooleanOptionalAction)
-        for name in ("task", "backbone", "objective", "base_model", "controlnet"):
+        for name in (field.name for field in fields(Choice) if field.type is str):
             first.add_argument(*{flag(name), f"--{name}"}, nargs="?")
         default = self.default_settings(vars(first.parse_known_args(argv)[0]))
         s = tyro.cli(type(default), default=default, args=argv)
@@ -100,7 +110,7 @@ class Stage(Generic[S, R]):
         try:
             s = self.read_flags(argv)
             if s.dry_run:
-                print(json.dumps(s.values(), indent=1))
+                print(json.dumps(s.values() | s.pending(), indent=1))
             else:
                 self.main(s)
         except Stopped as stop:
@@ -109,7 +119,7 @@ class Stage(Generic[S, R]):
         except UserError as error:
             sys.exit(f"Error: {error}")
         except torch.OutOfMemoryError:
-            sys.exit("Error: out of GPU memory. Free the card, or lower --micro-batch-size or --resolution.")
+            sys.exit("Error: out of GPU memory. Free the GPU, or lower --micro-batch-size or --resolution.")
         except OSError as error:
             if error.errno not in DISK_ERRORS:
                 raise

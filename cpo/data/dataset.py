@@ -73,7 +73,6 @@ class Data:
         for column, flag in ((self.task.column, "--condition-column"), (self.reader.prompt, "--prompt-column")):
             reason = source.unpaired.get(column or "")
             require(not reason, f"In {name.location}, {reason}, or do without them: {flag} none.")
-        self.is_published = False  # Whether it is the paper's or the miniature's, which have defaults of their own.
         self.bad: dict[int, str] = {}
         self.reads = 0
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from PIL import Image
 from torch import Tensor, nn
 
@@ -26,6 +27,18 @@ def frechet_distance(a: np.ndarray, b: np.ndarray) -> float:
     r_x, r_y = (torch.linalg.qr((f - f.mean(0)) / (len(f) - 1) ** 0.5, mode="r").R for f in (x, y))
     spread = r_x.square().sum() + r_y.square().sum() - 2 * torch.linalg.svdvals(r_x @ r_y.T).sum()
     return float((x.mean(0) - y.mean(0)).square().sum() + spread)
+
+
+def mean_colour(picture: np.ndarray) -> np.ndarray:
+    """A uint8 picture's mean L, a and b."""
+    from kornia.color import rgb_to_lab
+
+    return rgb_to_lab(images.to_tensor([picture], torch.device("cpu"))).mean((0, 2, 3)).numpy()
+
+
+def colour_shift(colours: ArrayLike, other_colours: ArrayLike) -> float:
+    """The distance between two sets of pictures' mean Lab colours, each set (N, 3). About 2 is just visible."""
+    return float(np.linalg.norm(np.asarray(colours).mean(0) - np.asarray(other_colours).mean(0)))
 
 
 def clean_resize(picture: Tensor) -> Tensor:

@@ -23,6 +23,8 @@ SUMMING = timedelta(minutes=30)  # For gradients, over NCCL. Only compiling keep
 
 @dataclass
 class World:
+    """This rank, and how it talks to the others."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
@@ -42,8 +44,8 @@ class World:
         """This process's items."""
         return work[self.rank :: self.size]
 
-    def sum(self, tensor: Tensor) -> Tensor:
-        """Add up across processes, in place."""
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Add up across the ranks, in place."""
         if self.size > 1:
             dist.all_reduce(tensor, group=self.gpus if tensor.is_cuda else None)
         return tensor
@@ -96,7 +98,7 @@ def start(s: RunOptions) -> Iterator[World]:
         dist.init_process_group("gloo", timeout=WAITING)
         if device.type == "cuda":
             world.gpus = cast(dist.ProcessGroup, dist.new_group(backend="nccl", timeout=SUMMING))
-            world.sum(torch.zeros(1, device=device))  # NCCL starts now, while the card has room for its buffers.
+            world.all_reduce(torch.zeros(1, device=device))  # NCCL starts now, while the GPU has room for its buffers.
     yield world
     if world.size > 1:
         world.gather(None)

@@ -1,7 +1,7 @@
 """An output folder: one stage's own, with one writer at a time, tied to one set of settings and inputs."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +14,10 @@ from cpo.runtime.distributed import World
 from cpo.runtime.writing import write_json
 from cpo.settings import Json, RunOptions
 
-FORMAT = 2
-# What a folder of format 1 implies, since its release had no such flags.
-FORMAT_1 = {"crop": False, "hold_out": 0.0, "regulariser": "fresh", "automatic": []}
+FORMAT = 3
+# What a folder of an earlier format implies, since its release had no such flags.
+FORMAT_2 = {"control_side": "both", "anchor": 0.0, "publish": "last"}
+IMPLIED: dict[int, Json] = {1: FORMAT_2 | {"crop": False, "hold_out": 0.0, "regulariser": "fresh"}, 2: FORMAT_2}
 ALWAYS_FREE = ("format", "out", "device", "compile", "precision", "dry_run", "plugin")
 
 
@@ -38,7 +39,7 @@ def read_settings(folder: Path) -> Json:
     except (OSError, ValueError, KeyError, TypeError):
         return {}
     require(version <= FORMAT, f"{folder} has format {version}, from a newer release. Upgrade to read it.")
-    return dict(FORMAT_1 | saved if version == 1 else saved)
+    return dict(IMPLIED.get(version, {}) | saved)
 
 
 def claim(folder: Path, rules: Rules) -> Json:
@@ -50,8 +51,14 @@ def claim(folder: Path, rules: Rules) -> Json:
     elif folder.exists():
         foreign = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
         require(not foreign, f"{folder} holds files that are not this stage's: {foreign[:3]}. Choose an empty folder.")
+    return settings_of_work(folder, rules)
+
+
+def settings_of_work(folder: Path, rules: Rules) -> Json:
+    """The settings of the run that this stage would continue in the folder; empty if it would start afresh."""
+    saved = read_settings(folder)
     has_work = any(next(folder.glob(pattern), None) for pattern in rules.work)
-    return saved if has_work else {}
+    return saved if has_work and saved.get("stage") == rules.stage else {}
 
 
 class Run:
@@ -66,14 +73,7 @@ class Run:
     def settings(self) -> Json:
         return {"format": FORMAT, "stage": self.rules.stage} | self.s.values() | self.inputs
 
-    def recall(self, names: Collection[str]) -> None:
-        """Take these settings from the run that is being continued: what was worked out once stays as it was."""
-        for name in set(names) & self.saved.keys():
-            setattr(self.s, name, self.saved[name])
-
     def continues(self, name: str, old: object, new: object) -> bool:
-        if new == "auto" and name in self.saved.get("automatic", ()):
-            return True  # It is yet to be worked out.
         if name in self.rules.grows and isinstance(old, int):
             return not isinstance(new, int) or new >= old  # None is no limit.
         if isinstance(old, dict) and isinstance(new, dict):

@@ -1,6 +1,7 @@
 """SIGTERM and Ctrl-C."""
 
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,7 +22,8 @@ def stop_on_signals() -> None:
 def held() -> Iterator[list[int]]:
     """Note signals in a list instead of stopping, so that a loop can save first."""
     received: list[int] = []
-    before = {number: signal.signal(number, lambda number, _: received.append(number)) for number in SIGNALS}
+    numbers = SIGNALS if threading.current_thread() is threading.main_thread() else ()  # No other thread gets any.
+    before = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
     try:
         yield received
     finally:

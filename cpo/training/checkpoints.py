@@ -9,12 +9,15 @@ import torch
 
 from cpo.backbones import Backbone
 from cpo.runtime import hub
+from cpo.runtime.hub import Network
 from cpo.runtime.seen import Seen
 from cpo.runtime.writing import write
-from cpo.training.optimizer import Optimizer
+from cpo.training.state import TrainState, Weights
 
 
 class Checkpoint(NamedTuple):
+    """One such folder."""
+
     step: int
     folder: Path
 
@@ -22,8 +25,8 @@ class Checkpoint(NamedTuple):
     def controlnet(self) -> str:
         return str(self.folder / "controlnet")
 
-    def restore(self, optimizer: Optimizer) -> None:
-        optimizer.load_state_dict(hub.read_tensors(self.folder / "state.pt"))
+    def restore(self, state: TrainState) -> None:
+        state.load_state_dict(hub.read_tensors(self.folder / "state.pt"))
 
 
 def existing(out: Path) -> list[Checkpoint]:
@@ -36,20 +39,20 @@ def latest(out: Path) -> Checkpoint | None:
     return max(existing(out), default=None)
 
 
-def save_controlnet(folder: Path, backbone: Backbone, optimizer: Optimizer, seen: Seen) -> None:
+def save_controlnet(folder: Path, backbone: Backbone, net: Network, weights: Weights, seen: Seen) -> None:
     seen.save(folder)  # First, so that weights never lie there without it.
-    backbone.save_controlnet(optimizer.net, optimizer.result(), folder)
+    backbone.save_controlnet(net, weights, folder)
 
 
-def save(out: Path, step: int, backbone: Backbone, optimizer: Optimizer, seen: Seen, keep: int) -> None:
+def save(out: Path, step: int, backbone: Backbone, state: TrainState, seen: Seen, keep: int) -> None:
     """Under a hidden name until complete. Only then do older ones go, and they are hidden first."""
     hidden = out / ".partial-checkpoint"
     shutil.rmtree(hidden, ignore_errors=True)
     try:
-        save_controlnet(hidden / "controlnet", backbone, optimizer, seen)
-        state = io.BytesIO()  # torch.save to a file would hide a full disk's error number.
-        torch.save(optimizer.state_dict(), state)
-        write(hidden / "state.pt", state.getbuffer())
+        save_controlnet(hidden / "controlnet", backbone, state.net, state.result(), seen)
+        buffer = io.BytesIO()  # torch.save to a file would hide a full disk's error number.
+        torch.save(state.state_dict(), buffer)
+        write(hidden / "state.pt", buffer.getbuffer())
         hidden.rename(out / f"checkpoint-{step}")
     finally:
         shutil.rmtree(hidden, ignore_errors=True)

@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from cpo.runtime.distributed import World
 from cpo.runtime.writing import write
@@ -12,9 +13,9 @@ from cpo.settings import Json
 
 
 class Log:
-    """Opening drops what was logged after step `last`, since those steps will run again.
+    """One log file. Opening it drops what was logged after step `last`, since those steps will run again.
 
-    Every process keeps `rows`, so that all take the same decisions. Only the first writes.
+    Every rank keeps `rows`, so that all take the same decisions. Only the first writes.
     """
 
     def __init__(self, path: Path, last: int, world: World) -> None:
@@ -40,9 +41,9 @@ class Log:
             for key, value in finite.items():
                 self.board.add_scalar(key, value, step)
 
-    def show(self, step: int, picture: np.ndarray) -> None:
+    def show(self, step: int, picture: Path) -> None:
         if self.board:
-            self.board.add_image("samples", picture, step, dataformats="HWC")
+            self.board.add_image("samples", np.asarray(Image.open(picture).convert("RGB")), step, dataformats="HWC")
 
     def close(self) -> None:
         if self.board:

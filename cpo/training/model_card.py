@@ -4,11 +4,12 @@ from dataclasses import fields
 from pathlib import Path
 
 from cpo.data.dataset import Data
-from cpo.objectives import Objective
+from cpo.objectives import OBJECTIVES
 from cpo.report import escape, markdown_table
 from cpo.runtime import hub
 from cpo.settings import Json
-from cpo.training.validation import Validation, Verdict
+from cpo.training.selection import Selection
+from cpo.training.validation import Candidate
 
 # Of the base models that we know, as the hub spells them. What is trained on one inherits its terms.
 LICENCES = {
@@ -38,25 +39,27 @@ def front_matter(settings: Json) -> str:
     return "\n".join(["---", *lines, "---"])
 
 
-def scores(validation: Validation | None, verdict: Verdict | None) -> str:
-    if not validation or not verdict:
+def scores(selection: Selection | None, candidate: Candidate | None) -> str:
+    if not selection or not candidate:
         return "None: this run had no validation data."
-    start = validation.verdicts["start"]
+    validation, start = selection.validation, selection.values(selection.known.get("start", candidate))
     rows = [
-        [validation.task.name_of(key), f"{start.values[key]:.4g}", f"{value:.4g}"]
-        for key, value in verdict.values.items()
+        [validation.task.name_of(key), f"{start[key]:.4g}", f"{value:.4g}"]
+        for key, value in selection.values(candidate).items()
     ]
     source = validation.data.name
     data = escape(str(source._replace(location=name_of(source.location))))
+    use = "was not trained on" if validation.is_held_out else "was trained on"
+    choice = " They chose these weights, so the scores are optimistic." if validation.s.publish == "best" else ""
+    weights = f"these weights (step {candidate.step}, blend {candidate.blend:g})"
     return (
-        f"On {len(verdict.by_example)} images of {data} that it was not trained on, at CFG {validation.s.cfg:g}.\n\n"
-        + markdown_table(["", "start", f"these weights (step {verdict.step})"], rows)
+        f"On {len(candidate.by_example)} images of {data} that it {use}, at CFG {validation.s.cfg:g}.{choice}\n\n"
+        + markdown_table(["", "start", weights], rows)
     )
 
 
-def text(
-    settings: Json, objective: Objective, data: Data, validation: Validation | None, verdict: Verdict | None
-) -> str:
+def text(settings: Json, data: Data, selection: Selection | None, candidate: Candidate | None) -> str:
+    objective = OBJECTIVES[settings["objective"]]
     own_flags = list(objective.reads)
     if objective.flags:
         own_flags += [field.name for field in fields(objective.flags)]
@@ -79,8 +82,8 @@ def text(
         markdown_table(["", ""], origin),
         "## Settings",
         markdown_table(["setting", "value"], values),
-        "## Held-out scores",
-        scores(validation, verdict),
+        "## Validation scores",
+        scores(selection, candidate),
         "## Licence",
         f"These weights inherit the terms of {base}. {terms} The terms of the starting ControlNet and of the "
         "data apply too.",

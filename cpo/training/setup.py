@@ -1,98 +1,124 @@
-"""Setting training up: its data, its models and the size of its passes."""
+"""Setting training up: its settings, its data and its models."""
 
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
-from cpo import batches, presets
-from cpo.batches import Draw, Slot
-from cpo.data import inputs
+from cpo import presets
+from cpo.commands import hints
+from cpo.data import held_out_data, inputs
 from cpo.data.dataset import Data
+from cpo.data.examples import Kind
 from cpo.errors import require
 from cpo.models import Model
 from cpo.objectives import Models, Objective
-from cpo.runtime import hub, memory, runs
+from cpo.runtime import hub, runs
 from cpo.runtime.runs import Run
-from cpo.settings import VALIDATION_FLAGS, TrainingOptions
-from cpo.training import checkpoints, training_data
-from cpo.training.optimizer import Optimizer
+from cpo.settings import VALIDATION_FLAGS, Json, TrainingOptions, flag
+from cpo.training import checkpoints
 from cpo.training.validation import Validation
 
-CPU_PIXELS = 512**2  # In one pass.
-RULES = runs.Rules(
+S = TypeVar("S", bound=TrainingOptions)
+
+RESUMING = runs.Rules(
     "train",
     work=("checkpoint-*", "controlnet", "validation/step-*[1-9]*.png"),
-    free=("micro_batch_size", "save_every", "keep", "val_data", *VALIDATION_FLAGS, "r", "automatic"),
+    free=("micro_batch_size", "save_every", "keep", "recipe", "r", "automatic", "val_data", *VALIDATION_FLAGS),
     grows=("steps",),
+)
+# A continued run keeps these unless they are given, since their defaults depend on the data, the models or the release.
+KEPT = (
+    *("batch_size", "warmup", "lr", "beta", "margin", "regulariser", "anchor"),
+    *("publish", "hold_out", "val_data", "val_every"),
 )
 
 
-def complete(s: TrainingOptions, objective: Objective) -> None:
-    """Fill in the defaults that depend on other flags, and refuse an objective that the task cannot serve."""
+def check(s: TrainingOptions, objective: Objective) -> None:
+    """Refuse an objective that the task or the starting model cannot serve."""
     if "reward_model" in objective.reads:
         require(
             presets.has_reward(s) and s.values()["reward_model"],
-            f"ControlNet++ published no reward for {s.task}. Use --objective cpo, dpo or diffusion.",
+            f"ControlNet++ published no reward for {s.task}. Use --objective cpo, guided, dpo or diffusion.",
         )
     require(
         s.controlnet != hub.NEW or not objective.has_reference,
         "--controlnet new ignores its condition, so it has no preferences yet. Start with --objective diffusion.",
     )
-    s.controlnet = presets.controlnet(s, s.controlnet)
+
+
+def resolved(s: S) -> S:
+    saved = runs.settings_of_work(Path(s.out), RESUMING)
+    measured = {name for name in saved.get("automatic", ()) if getattr(s, name) == "auto"}
+    changes = {name: saved[name] for name in KEPT if name in saved and (name not in s.given or name in measured)}
+    if "steps" not in s.given:
+        changes["steps"] = max(s.steps, saved.get("steps", 0))
     if presets.is_published(s.data):
-        s.hold_out = 0.0
+        changes["hold_out"] = 0.0
         if s.val_data == "auto":
-            s.val_data = presets.of(s).val_data
-    elif "val_data" not in s.given and ("data" in s.given or Path(s.data).exists()):
-        s.val_data = "auto"
+            changes["val_data"] = presets.of(s).val_data
+    return replace(s, controlnet=presets.controlnet(s, s.controlnet), **changes)
 
 
-def open_data(run: Run, s: TrainingOptions, objective: Objective) -> tuple[Data, Validation | None]:
-    is_users = not presets.is_published(s.data)
-    data = training_data.open_for(run, s, presets.task(s, run.world.device), objective.data, is_users)
-    held_out = training_data.for_validation(s, data)
-    if held_out:
+def remedy(s: TrainingOptions, kind: Kind) -> str:
+    if kind == "images":
+        return "source images. Give --data the data that curate.py would read"
+    objective = presets.CURATED_BY[kind]
+    return f"{objective.upper()} {kind}. Make them with: {hints.command('curate', s, {'objective': objective})}"
+
+
+def check_origin(s: TrainingOptions, origin: Json) -> None:
+    """Curated conditions hold only for the settings that drew them.
+
+    Another base model may take them at its own size, as the paper's FLUX takes those of SD1.5.
+    """
+    names = ["task", "crop"]
+    if hub.public(origin["base_model"]) == hub.public(s.base_model):
+        names += ["resolution", "detector"]
+    for name in names:
+        theirs, ours = (hub.public(str(value)) for value in (origin[name], getattr(s, name)))
+        require(
+            theirs == ours,
+            f"{s.data} was curated for {flag(name)} {theirs}, but this run has {ours}. "
+            "Give the same flags as to curate.py, or curate again.",
+        )
+
+
+def open_data(run: Run, s: TrainingOptions, objective: Objective) -> Data:
+    needed = remedy(s, objective.data[0])
+    exists = "data" in s.given or presets.is_published(s.data) or Path(s.data).exists()
+    require(exists or objective.data[0] == "images", f"{s.data} does not exist. This needs {needed}")
+    data = Data(s, presets.task(s, run.world.device), "train", s.hold_out)
+    require(data.kind in objective.data, f"{s.data} holds {data.kind}, but this needs {needed}")
+    if data.source.origin and not run.saved:
+        check_origin(s, data.source.origin)
+    inputs.to_data(run, data, "Training on")
+    return data
+
+
+def open_validation(run: Run, s: TrainingOptions, data: Data) -> Validation | None:
+    if s.val_data == "none":
+        return None
+    if held_out := held_out_data.for_validation(s, data):
         run.world.say(f"Validating on {held_out.describe()}")
-    elif s.val_data == "auto":
-        run.world.say("No rows are held out from this data, so there is no validation. --val-data names other data.")
-    return data, Validation(held_out, s, run.world) if held_out else None
+        return Validation(held_out, s, run.world, is_held_out=True)
+    run.world.say(
+        "This data has no held-out images, so validation uses training images. That guards the quality, "
+        "but flatters the gain. --val-data names other images."
+    )
+    return Validation(data, s, run.world, is_held_out=False)
 
 
-def load_models(run: Run, s: TrainingOptions, objective: Objective, data: Data) -> tuple[Models, Optimizer]:
+def load_models(run: Run, s: TrainingOptions, objective: Objective, data: Data) -> Models:
     """The policy is the latest checkpoint's, if there is one."""
-    run.world.say(f"Starting from {s.controlnet}, for {s.steps:,} steps of {s.batch_size}")
-    backbone = presets.backbone(s, run.world.device)
     checkpoint = checkpoints.latest(run.folder)
+    require(
+        checkpoint or not (run.folder / "controlnet").exists(),
+        f"{s.out} holds a finished run whose checkpoints are gone, so it cannot be continued. To train on from its "
+        f"result, give --controlnet {run.folder / 'controlnet'} and another --out.",
+    )
+    run.world.say(f"Starting from {s.controlnet}")
+    backbone = presets.backbone(s, run.world.device)
     policy = Model(backbone, backbone.load_controlnet(checkpoint.controlnet if checkpoint else s.controlnet, True))
     reference = Model(backbone, backbone.load_reference(s.controlnet)) if objective.has_reference else policy
     run.tie(controlnet_sha256=hub.sha256(s.controlnet), **inputs.of_models(s, backbone))
-
-    optimizer = Optimizer(policy.net, run.world, backbone.dtype, s.ema)
-    if checkpoint:
-        checkpoint.restore(optimizer)
-    return Models(backbone, policy, reference, data.task), optimizer
-
-
-def micro_batch(
-    run: Run, s: TrainingOptions, objective: Objective, data: Data, models: Models, optimizer: Optimizer
-) -> int:
-    """How many examples a pass takes: a divisor of this process's share of the batch, the same on all of them."""
-    world, share = run.world, s.batch_size // run.world.size
-    sizes = [size for size in range(1, min(share, s.micro_batch_size or share) + 1) if share % size == 0]
-    if s.micro_batch_size:
-        sizes = sizes[-1:]
-    if not memory.can_try(world.device):
-        return max(size for size in sizes if size == sizes[0] or size * s.resolution**2 <= CPU_PIXELS)
-
-    def worst_case(size: int) -> None:
-        """A pass at t = 0, where ControlNet++ decodes every image. It leaves no trace."""
-        (batch,) = batches.stream(data, models.backbone, [Slot(0, range(size), size)])
-        batch = replace(batch, step_t=0 * batch.step_t, draw=Draw(batch.draw.epsilon, 0 * batch.draw.t))
-        try:
-            optimizer.backward(objective.terms(models, batch, s)["loss"].mean())
-        finally:
-            optimizer.gradient.zero_()
-
-    optimizer.allocate()
-    size = memory.micro_batch(worst_case, sizes, lambda: models.backbone.save_memory(models.policy.net), world)
-    world.say(f"Each process takes its {share} examples of a step in passes of {size}.")
-    return size
+    return Models(backbone, policy, reference, data.task)

@@ -1,127 +1,142 @@
-"""Held-out scores during training. Preference losses look flat while they work; these do not."""
+"""Scores of generated images during training. Preference losses look flat while they work; these do not."""
 
-import json
 from collections.abc import Collection
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 
-from cpo import images, plots
+from cpo import images
 from cpo.backbones import Backbone
-from cpo.data import contents
 from cpo.data.dataset import Data, chunks
-from cpo.data.examples import detect_conditions, usable
-from cpo.data.formats.source import fingerprint
+from cpo.data.examples import Example, detect_conditions, usable
 from cpo.errors import require
-from cpo.metrics import scoring
-from cpo.metrics.quality import Measured, frechet_distance
-from cpo.metrics.scoring import Scores
+from cpo.metrics import bootstrap, scoring
+from cpo.metrics.quality import frechet_distance, mean_colour
 from cpo.models import Model
 from cpo.runtime.distributed import World
-from cpo.runtime.writing import write_json
-from cpo.settings import VALIDATION_FLAGS, Json, TrainingOptions
+from cpo.settings import TrainingOptions
 from cpo.tasks import Task
+from cpo.tasks.base import Statistics
 
 BATCH = 32
 SHOWN = 4  # Examples in the picture.
-NEGLIGIBLE = 0.005  # A loss of less than this share of the score is never "clearly worse".
+NEGLIGIBLE = 0.005  # A loss of less than this share of the score is never clear,
+GROSS = 0.05  # and one of more than this always is.
 
 
 @dataclass
-class Verdict:
-    """How one set of weights did."""
+class Candidate:
+    """One set of weights, and how it validated."""
 
     step: int
+    blend: float  # The share of the way from the start's weights to those of the step.
     values: dict[str, float]  # The task's scores, and patch_fid.
-    by_example: dict[str, float]
+    by_example: dict[str, float]  # Signed so that higher is better.
+    colour: list[float]  # The images' mean L, a and b.
 
     def merit(self, task: Task) -> float:
         return self.values[task.ranking] if task.higher_is_better else -self.values[task.ranking]
 
-    def is_clearly_worse(self, other: "Verdict", task: Task) -> bool:
-        """Whether the 95% interval of the paired loss lies above zero, and the loss is not negligible."""
-        from scipy.stats import t
+    def gain_over(self, other: "Candidate") -> tuple[float, float, float]:
+        """The mean gain an example, and the ends of its 95% interval."""
+        shared = self.by_example.keys() & other.by_example.keys()
+        gains = np.array([self.by_example[name] - other.by_example[name] for name in sorted(shared)])
+        if len(gains) < 2:
+            return float(gains.sum()), -np.inf, np.inf
+        weights = bootstrap.weights(len(gains), seed=0)
+        return float(gains.mean()), *bootstrap.interval(weights @ gains / weights.sum(1), len(gains))
 
-        shared = [name for name in self.by_example if name in other.by_example]
-        if len(shared) < 2:
-            return False
-        ours, theirs = (np.array([verdict.by_example[name] for name in shared]) for verdict in (self, other))
-        losses = theirs - ours if task.higher_is_better else ours - theirs
-        margin = t.ppf(0.975, len(shared) - 1) * losses.std(ddof=1) / np.sqrt(len(shared))
-        return bool(losses.mean() > max(margin, NEGLIGIBLE * abs(theirs.mean())))
+    def is_clearly_worse(self, other: "Candidate") -> bool:
+        """A gross loss counts whatever its interval, which is wide on few images."""
+        gain, _, high = self.gain_over(other)
+        score = abs(np.mean(list(other.by_example.values())))
+        return bool(-gain > np.clip(high - gain, NEGLIGIBLE * score, GROSS * score))
 
 
-def latent_patches(backbone: Backbone, picture: np.ndarray) -> np.ndarray:
-    """About 256 patches of 3 x 3 latent pixels, one a row.
+class Generation(NamedTuple):
+    """What is kept of one generated image."""
+
+    example: int
+    control: Statistics
+    patches: np.ndarray
+    colour: np.ndarray
+
+
+def latent_patches(backbone: Backbone, pictures: list[np.ndarray]) -> list[np.ndarray]:
+    """For each picture, about 256 patches of 3 x 3 latent pixels, one a row.
 
     Their Fréchet distance between real and generated images is `patch_fid`: a measure of colour and
     texture that needs few images, and no model but the VAE.
     """
-    latent = backbone.encode(images.to_tensor([picture], backbone.device), 0.0)
-    return F.unfold(latent, 3, stride=max(1, latent.shape[-1] // 16))[0].T.cpu().numpy()
 
+    def encode(part: list[np.ndarray]) -> list[np.ndarray]:
+        latents = backbone.encode(images.to_tensor(part, backbone.device), 0.0)
+        return list(F.unfold(latents, 3, stride=max(1, latents.shape[-1] // 16)).mT.cpu().numpy())
 
-def all_patches(scores: Scores) -> np.ndarray:
-    return np.concatenate([patches for (patches,) in scores.features.values()])
+    return backbone.decoding.map(encode, pictures)
 
 
 class Validation:
-    """Scores models on `data`, and remembers the verdicts on the start, the best and the published weights."""
+    """Generates from the first rows of `data`, always with the same noise, and scores the images."""
 
-    def __init__(self, data: Data, s: TrainingOptions, world: World) -> None:
-        self.data, self.s, self.world, self.task = data, s, world, data.task
-        self.folder = Path(s.out, "validation")
-        self.keys: set[int] = set()  # Of the pictures scored.
+    def __init__(self, data: Data, s: TrainingOptions, world: World, is_held_out: bool) -> None:
+        self.data, self.s, self.world, self.task, self.is_held_out = data, s, world, data.task, is_held_out
         self.task.model(self.task.judge)
-        settings = [getattr(s, name) for name in VALIDATION_FLAGS if name != "val_every"]
-        rows = world.on_first(lambda: contents.fingerprints(data, {}))
-        self.identity = fingerprint([data.s.data, rows, settings])
-        self.verdicts: dict[str, Verdict] = {}
+        self.count = min(data.count, s.val_limit)
+        self.keys: set[int] = set()  # Of the pictures scored.
+        self.real_patches: dict[int, np.ndarray] = {}
 
-    def recall(self) -> None:
-        """The verdicts of the run that is being continued, if they were reached in the same way."""
-        path = self.folder / "verdicts.json"
-        saved: Json = self.world.on_first(lambda: json.loads(path.read_bytes()) if path.exists() else {})
-        if saved.get("identity") == self.identity:
-            self.verdicts = {name: Verdict(**verdict) for name, verdict in saved["verdicts"].items()}
+        examples = data.examples(world.share(range(self.count)))
+        if data.kind != "images":  # A drawn condition cannot be scored against, so it is detected again.
+            examples = [replace(example, condition=None) for example in examples]
+        detect_conditions(self.task, examples)
+        self.examples = usable(self.task, examples)
 
-    def remember(self, name: str, verdict: Verdict) -> None:
-        self.verdicts[name] = verdict
-        state = {"identity": self.identity, "verdicts": {name: asdict(one) for name, one in self.verdicts.items()}}
-        self.world.on_first(lambda: write_json(self.folder / "verdicts.json", state))
+    def requests(self, trained_on: Collection[int]) -> list[Example]:
+        """What this rank generates. To choose a model on few pictures, each is repeated with other noise."""
+        examples = [example for example in self.examples if not (self.is_held_out and example.key in trained_on)]
+        repeats = self.s.val_limit // self.count if self.s.publish == "best" else 1
+        return [replace(one, index=repeat * self.count + one.index) for repeat in range(repeats) for one in examples]
 
-    def score(self, model: Model, step: int, trained_on: Collection[int]) -> tuple[Verdict, np.ndarray]:
-        """The verdict, and a picture of the first examples."""
-        task, scores, real = self.task, Scores(), Scores()
-        rows: dict[int, list[np.ndarray]] = {}
-        for examples in self.data.batches(chunks(self.world.share(range(self.data.count)), BATCH)):
-            examples = [example for example in examples if example.key not in trained_on]
-            detect_conditions(task, examples)
-            if not (examples := usable(task, examples)):
-                continue
-            with torch.compiler.set_stance("force_eager"):  # Other shapes than training's would recompile.
-                pictures = model.generate(examples, 0, self.s.cfg)
-                made = [latent_patches(model.backbone, picture) for picture in pictures]
-                wanted = [latent_patches(model.backbone, example.image) for example in examples]
-            control = scoring.control(task, examples, pictures)
-            scores.add(examples, control, Measured(made))
-            real.add(examples, control, Measured(wanted))
-            self.keys.update(example.key for example in examples)
-            if not rows:
-                rows = {
-                    e.index: [e.image, e.c, picture] for e, picture in zip(examples[:SHOWN], pictures, strict=False)
-                }
-        scores, real = scores.gathered(self.world), real.gathered(self.world)
+    def score(
+        self, model: Model, step: int, blend: float, trained_on: Collection[int]
+    ) -> tuple[Candidate, list[list[np.ndarray]]]:
+        """Also returns the first examples' real image, condition and generated image."""
+        made: dict[int, Generation] = {}
+        shown: dict[int, list[np.ndarray]] = {}
+        if not self.real_patches:
+            patches = latent_patches(model.backbone, [example.image for example in self.examples])
+            self.real_patches = self.world.merge(dict(zip([one.index for one in self.examples], patches, strict=True)))
+        for examples in map(list, chunks(self.requests(trained_on), BATCH)):
+            pictures = model.generate(examples, 0, self.s.cfg)
+            control, patches = scoring.control(self.task, examples, pictures), latent_patches(model.backbone, pictures)
+            for i, (example, picture) in enumerate(zip(examples, pictures, strict=True)):
+                made[example.index] = Generation(
+                    example.index % self.count, control[i], patches[i], mean_colour(picture)
+                )
+                self.keys.add(example.key)
+                if len(shown) < SHOWN:
+                    shown[example.index] = [example.image, example.c, picture]
         self.keys = set().union(*self.world.gather(self.keys))
+        generations = list(self.world.merge(made).values())
+        return self.summarise(generations, step, blend), list(self.world.merge(shown).values())[:SHOWN]
+
+    def summarise(self, generations: list[Generation], step: int, blend: float) -> Candidate:
         require(
-            scores.control,
+            generations,
             f"Every row of the validation data, {self.data.s.data}, is trained on or has no condition. "
             "Give --val-data other pictures, or none.",
         )
-        values = {name: float(value[0]) for name, value in scores.of_task(task).items()}
-        values["patch_fid"] = frechet_distance(all_patches(real), all_patches(scores))
-        by_example = {str(index): value for index, value in scores.by_example(task).items()}
-        return Verdict(step, values, by_example), plots.sheet(list(self.world.merge(rows).values())[:SHOWN])
+        task, control = self.task, dict[int, list[Statistics]]()
+        for one in generations:
+            control.setdefault(one.example, []).append(one.control)
+        scores = task.score(list(control.values()), np.ones((1, len(control))))
+        values = {name: float(value[0]) for name, value in scores.items()}
+        real = np.concatenate([self.real_patches[index] for index in control])
+        values["patch_fid"] = frechet_distance(real, np.concatenate([one.patches for one in generations]))
+
+        sign = 1 if task.higher_is_better else -1
+        by_example = {str(i): sign * float(np.mean(list(map(task.score_one, own)))) for i, own in control.items()}
+        return Candidate(step, blend, values, by_example, np.mean([one.colour for one in generations], 0).tolist())

@@ -1,84 +1,17 @@
-"""Opening the data for training: that it suits the run, how long to train on it, and what is held out from it."""
+"""The pictures that training data keeps back: those that choose a model, and those that score it."""
 
-import math
 import os
 from dataclasses import fields, replace
 from pathlib import Path
 
-from cpo.commands import hints
-from cpo.data import hold_out, inputs
+from cpo.data import hold_out
 from cpo.data.dataset import Data
-from cpo.data.examples import Kind
 from cpo.data.formats.sources import open_source
 from cpo.errors import UserError, require
-from cpo.runtime import hub, seen
-from cpo.runtime.runs import Run
-from cpo.settings import COLUMN_FLAGS, PATH_FLAGS, READING_FLAGS, DataOptions, Json, TrainingOptions, flag
-from cpo.tasks import Task
+from cpo.runtime import seen
+from cpo.settings import COLUMN_FLAGS, PATH_FLAGS, READING_FLAGS, DataOptions, Json, TrainingOptions
 
-MOST_PASSES = 100  # Over a user's data, by default.
-FEWEST_STEPS_A_PASS = 16  # By default, the batch shrinks towards SMALL_BATCH to allow these.
-SMALL_BATCH = 16
 LISTED_AT_ONCE = 512  # Data of up to this many rows is read at the start, to know all its pictures.
-
-
-def remedy(s: TrainingOptions, kind: Kind) -> str:
-    if kind == "images":
-        return "source images. Give --data the data that curate.py would read"
-    objective = "cpo" if kind == "triplets" else "dpo"
-    return f"{objective.upper()} {kind}. Make them with: {hints.command('curate', s, {'objective': objective})}"
-
-
-def check_origin(s: TrainingOptions, origin: Json) -> None:
-    """Curated conditions hold only for the settings that drew them.
-
-    Another base model may take them at its own size, as the paper's FLUX takes those of SD1.5.
-    """
-    names = ["task", "crop"]
-    if hub.public(origin["base_model"]) == hub.public(s.base_model):
-        names += ["resolution", "detector"]
-    for name in names:
-        theirs, ours = (hub.public(str(value)) for value in (origin[name], getattr(s, name)))
-        require(
-            theirs == ours,
-            f"{s.data} was curated for {flag(name)} {theirs}, but this run has {ours}. "
-            "Give the same flags as to curate.py, or curate again.",
-        )
-
-
-def fit_schedule(s: TrainingOptions, count: int, processes: int) -> None:
-    """The paper's schedules are for tens of thousands of pictures. Shorten the ones that the user left alone."""
-    if "batch_size" not in s.given:
-        smallest = math.lcm(SMALL_BATCH, processes)
-        s.batch_size = min(s.batch_size, smallest * max(1, count // (FEWEST_STEPS_A_PASS * smallest)))
-    if "steps" not in s.given and s.decay_steps is None:
-        s.steps = min(s.steps, math.ceil(MOST_PASSES * count / s.batch_size))
-    if "warmup" not in s.given:
-        s.warmup = min(s.warmup, s.steps // 4)
-
-
-def open_for(run: Run, s: TrainingOptions, task: Task, kinds: tuple[Kind, ...], is_users: bool) -> Data:
-    is_default = "data" not in s.given and "/curate-" in s.data
-    require(Path(s.data).exists() or not is_default, f"{s.data} does not exist. This needs {remedy(s, kinds[0])}")
-    run.recall({"hold_out"} - s.given)
-    if s.values()["beta"] == "auto" and "beta" not in run.saved.get("automatic", ()):
-        run.recall({"beta", "margin", "lr"} - s.given)  # Format 1 had no automatic values.
-    data = Data(s, task, "train", s.hold_out)
-    require(data.kind in kinds, f"{s.data} holds {data.kind}, but this needs {remedy(s, kinds[0])}")
-    if data.source.origin and not run.saved:
-        check_origin(s, data.source.origin)
-    data.is_published = not is_users
-    if is_users:
-        fit_schedule(s, data.count, run.world.size)
-        run.recall({"batch_size", "warmup"} - s.given)
-        if "steps" not in s.given:
-            s.steps = max(s.steps, run.saved.get("steps", 0))
-    require(
-        s.batch_size % run.world.size == 0,
-        f"{run.world.size} processes cannot share --batch-size {s.batch_size}. Use a number that divides it.",
-    )
-    inputs.to_data(run, data, "Training on")
-    return data
 
 
 def curated_folder(data: Data) -> Path:
@@ -170,3 +103,9 @@ def reading_flags(options: DataOptions) -> Json:
     usual = {field.name: field.default for field in fields(DataOptions)}
     changed = {name: getattr(options, name) for name in READING_FLAGS if getattr(options, name) != usual[name]}
     return {"data": options.data} | changed
+
+
+def for_scoring(s: TrainingOptions, data: Data) -> Json | None:
+    """evaluate.py's flags for the pictures that the training data keeps back; None if it keeps none."""
+    options = held_out(data)
+    return reading_flags(options) if options else None
