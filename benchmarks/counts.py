@@ -26,7 +26,6 @@ import published
 import random_stack
 import torch
 import tyro
-from cpo.training.optimizer import Optimizer
 from PIL import Image
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -46,6 +45,7 @@ from cpo.runtime.distributed import World
 from cpo.runtime.hub import Network
 from cpo.runtime.writing import write_json
 from cpo.settings import Json
+from cpo.training.state import TrainState
 
 CPU, META, aten = torch.device("cpu"), torch.device("meta"), torch.ops.aten
 HALF = torch.bfloat16  # As large as float16, and needs no loss scale, which fake tensors could not update.
@@ -192,12 +192,13 @@ def our_training(ledger: Ledger) -> dict[str, Count]:
     ready(backbone, policy, reference)
     models = Models(backbone, Model(backbone, policy), Model(backbone, reference), presets.task(s, CPU))
     with FAKE:
-        optimizer = Optimizer(policy, World(CPU), HALF, s.ema)
-        optimizer.allocate()
+        adamw = torch.optim.AdamW(policy.parameters(), fused=True)
+        state = TrainState(policy, adamw, World(CPU), HALF, s.ema)
+        state.allocate()
 
     def step(size: int, settings: train.Settings = s) -> None:
         batch = batches.collate(blank_examples(size), backbone, batches.MicroBatch(1, range(size), size))
-        train.train_step(1, [batch], models, optimizer, replace(settings, batch_size=size))
+        train.train_step(1, [batch], models, state, replace(settings, batch_size=size))
 
     counts = {
         "train": ledger.count(step, TRIPLETS),

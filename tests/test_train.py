@@ -5,7 +5,6 @@ import diffusers.training_utils
 import numpy as np
 import pytest
 import torch
-from cpo.training.optimizer import Optimizer
 from helpers import (
     CPU,
     ROOT,
@@ -32,11 +31,18 @@ from cpo.data.dataset import Data
 from cpo.errors import UserError
 from cpo.miniature import FOLDER
 from cpo.models import Model
+from cpo.objectives import Objective
 from cpo.runtime import hub, runs
 from cpo.runtime.distributed import World
-from cpo.training import training_data
+from cpo.training import planning
+from cpo.training.state import TrainState
 
 QUICK = "--tiny --val-data none"
+
+
+def state_of(net, dtype=torch.float32, ema=False, **options):
+    adamw = torch.optim.AdamW([p for p in net.parameters() if p.requires_grad], fused=True, **options)
+    return TrainState(net, adamw, World(CPU), dtype, ema)
 
 
 def backbone_flags(model, backbone):
@@ -57,10 +63,9 @@ def test_every_objective_learns_with_every_backbone(model, backbone, objective):
     frozen = torch.nn.ModuleList([reference, stack.denoiser, stack.vae])
     before = [{name: w.clone() for name, w in net.state_dict().items()} for net in (policy, frozen)]
     models = train.Models(stack, Model(stack, policy), Model(stack, reference), opened.task)
-    optimizer = Optimizer(policy, World(CPU), torch.float32, ema=False)
-    optimizer.adamw.param_groups[0]["weight_decay"] = 0  # So that only a gradient moves a weight.
+    state = state_of(policy, weight_decay=0)  # So that only a gradient moves a weight.
     batch = next(batches.stream(opened, stack, [MicroBatch(1, range(2), 2)]))
-    log = [train.train_step(step, [batch], models, optimizer, s) for step in range(1, 7)]
+    log = [train.train_step(step, [batch], models, state, s) for step in range(1, 7)]
 
     assert log[-1]["loss"] < log[0]["loss"]
     if "d_theta" in log[0]:
@@ -178,22 +183,27 @@ def test_the_released_codes_flags():
     assert [row["cpo_loss"] for row in (plain, mixed, unbounded)] == pytest.approx(expected, rel=1e-3)
 
 
-def test_the_optimizer_matches_torch_and_diffusers_ema():
+def test_a_step_matches_torchs_clipping_and_adamw_and_diffusers_average(plugins):
     ours, theirs = torch.nn.Conv2d(3, 5, 3).to(memory_format=torch.channels_last), torch.nn.Conv2d(3, 5, 3)
     theirs.load_state_dict(ours.state_dict())
-    optimizer, adamw = (
-        Optimizer(ours, World(CPU), torch.float32, ema=True),
-        torch.optim.AdamW(theirs.parameters(), 0.01),
-    )
-    ema = diffusers.training_utils.EMAModel(theirs.parameters())
+    train.OBJECTIVES["cpo"] = Objective(lambda net, x, s: {"loss": net(x).square().mean((1, 2, 3))})
+    state, s = state_of(ours, ema=True), settings("train", "--tiny --lr 0.01 --batch-size 2")
+    adamw, ema = torch.optim.AdamW(theirs.parameters(), 0.01), diffusers.training_utils.EMAModel(theirs.parameters())
     for step, x in enumerate(10 * torch.randn(5, 2, 3, 4, 4), 1):
-        optimizer.backward(value := ours(x).square().mean())
-        optimizer.step(step, 0.01, {"loss": value.detach()})
+        assert train.train_step(step, x.chunk(2), ours, state, s)["grad_norm"] > 1
         theirs(x).square().mean().backward()
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
         adamw.step(), adamw.zero_grad(), ema.step(theirs.parameters())
     torch.testing.assert_close(list(ours.parameters()), list(theirs.parameters()))
-    torch.testing.assert_close(list(optimizer.result().values()), ema.shadow_params)
+    torch.testing.assert_close(list(state.result().values()), ema.shadow_params)
+
+
+def test_the_loss_scale_is_logged_and_falls_on_overflow(plugins):
+    net, s = torch.nn.Linear(2, 1), settings("train", "--tiny")
+    train.OBJECTIVES["cpo"] = Objective(lambda net, factor, s: {"loss": factor * net(torch.ones(2))})
+    state = state_of(net, torch.float16)
+    logged = [train.train_step(1, [factor], net, state, s) for factor in (float("inf"), 1.0)]
+    assert [(row["loss_scale"], row["skipped"]) for row in logged] == [(65536, True), (32768, False)]
 
 
 def test_a_short_fine_tune_improves_the_held_out_score():
@@ -243,11 +253,9 @@ def test_they_are_automatic_where_table_9_does_not_apply(flags, is_automatic):
 
 def test_a_small_data_set_gets_a_short_schedule():
     s = settings("train", "--task canny --objective diffusion")
-    training_data.fit_schedule(s, 270, processes=8)
-    assert (s.batch_size, s.steps) == (16, 1688)  # 100 passes, not the 19,000 of 20,000 steps of 256.
+    assert planning.fit_schedule(s, 270, 8, set()) == (1688, 16, 0)  # That is 100 epochs.
     s = settings("train", "--task canny --objective diffusion --steps 7")
-    training_data.fit_schedule(s, 1_000_000, processes=8)
-    assert (s.batch_size, s.steps) == (256, 7)
+    assert planning.fit_schedule(s, 1_000_000, 8, {"steps"}) == (7, 256, 0)
 
     flags = f"{QUICK} --task canny --objective diffusion --data {photographs('one', [0])}"
     assert len(lines(run("train", flags) / "log.jsonl")) == 7  # 100 passes over one picture, 16 a step.
@@ -261,8 +269,8 @@ def test_validation_shows_the_same_examples_and_notices_ruined_images():
     first, *_, last = lines("out/validation.jsonl")
     assert last["patch_fid"] > 3 * first["patch_fid"] and first["data"] == "scenes:validation"
     before, after = (np.asarray(Image.open(f"out/validation/step-{step:06}.png")) for step in (0, 6))
-    real_and_condition = 2 * before.shape[1] // 3
-    assert np.array_equal(before[:, :real_and_condition], after[:, :real_and_condition]) and (before != after).any()
+    real_condition_and_start = np.s_[:, : 7 * before.shape[1] // 10]
+    assert np.array_equal(before[real_condition_and_start], after[real_condition_and_start]) and (before != after).any()
     board = EventAccumulator("out/tensorboard/validation").Reload()
     assert [image.step for image in board.Images("samples")] == [0, 3, 6]
 
