@@ -26,7 +26,6 @@ import published
 import random_stack
 import torch
 import tyro
-from PIL import Image
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -182,7 +181,7 @@ def stock_pipeline() -> Network:
 
 def blank_examples(count: int) -> list[Example]:
     black = np.zeros((512, 512, 3), np.uint8)
-    pictures: Json = {"image": black, "original": Image.fromarray(black), "condition": black, "losing_condition": black}
+    pictures: Json = {"image": black, "file": black, "condition": black, "losing_condition": black}
     return [Example(index=index, id="", prompt="", **pictures) for index in range(count)]
 
 

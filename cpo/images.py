@@ -8,7 +8,7 @@ from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, PngImagePlugin
+from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 from torch import Tensor
 
 from cpo import metadata
@@ -83,6 +83,22 @@ def rgb(image: Image.Image, background: str = "white") -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
+def in_srgb(image: Image.Image) -> Image.Image:
+    """As `rgb`, with the picture's colour profile applied. As in a browser, a damaged profile counts as sRGB."""
+    plain = rgb(image)
+    if not (profile := image.info.get("icc_profile")):
+        return plain
+    described = plain  # The pixels in the colour space that the profile describes.
+    if image.mode == "CMYK":
+        described = image
+    elif Image.getmodebase(image.mode) == "L":
+        described = plain.convert("L")
+    with suppress(ImageCms.PyCMSError):
+        srgb = ImageCms.createProfile("sRGB")
+        return ImageCms.profileToProfile(described, io.BytesIO(profile), srgb, outputMode="RGB") or plain
+    return plain
+
+
 def squash(image: Image.Image, size: int, nearest: bool = False) -> np.ndarray:
     """All of the picture, resized to a square."""
     return np.asarray(image.resize((size, size), Image.Resampling.NEAREST if nearest else Image.Resampling.BICUBIC))
@@ -115,21 +131,24 @@ def key(picture: Image.Image) -> int:
 
 
 def for_sharing(cell: Cell) -> bytes:
-    """A picture's file as curated data keeps it: the same pixels, orientation and colours, and nothing else."""
+    """A picture's file as curated data keeps it: the same pixels, orientation and colours, and nothing else.
+
+    A JPEG keeps its compressed pixels. Anything else becomes a PNG.
+    """
     if isinstance(cell, Image.Image | list | np.ndarray):
         return lossless(decode(cell))
     content = file_bytes(cell)
-    with suppress(BadRow, OSError), Image.open(io.BytesIO(content), formats=FORMATS) as opened:
-        clean = metadata.strip(content, opened)
-        if clean == content or (clean and rgb(decode(clean)).tobytes() == rgb(decode(content)).tobytes()):
+    with suppress(BadRow, OSError), Image.open(io.BytesIO(content), formats=["JPEG"]) as opened:
+        clean = metadata.strip_jpeg(content, opened)
+        if clean == content or key(decode(clean)) == key(decode(content)):
             return clean
     return lossless(decode(content))
 
 
 def lossless(image: Image.Image) -> bytes:
-    """A PNG. A colour profile does not outlive the mode that it describes."""
+    """A PNG with no notes but transparency and the colour profile. A mode that PNG lacks is converted to sRGB."""
     fits = image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
-    bare = image.copy() if fits else rgb(image)
+    bare = image.copy() if fits else in_srgb(image)
     bare.info = {name: image.info[name] for name in ("icc_profile", "transparency") if fits and name in image.info}
     return png(bare)
 

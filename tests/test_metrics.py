@@ -15,6 +15,7 @@ from torchmetrics.classification import MulticlassJaccardIndex
 
 import evaluate
 from cpo.curation.image_reward import ImageReward
+from cpo.data.formats import poses
 from cpo.metrics import quality
 from cpo.miniature import FOLDER, scenes
 from cpo.tasks import keypoint_scores
@@ -35,7 +36,7 @@ def test_known_keypoint_ap(real):
     truth = json.loads((real / "keypoint_ap/ground_truth.json").read_text())["annotations"]
     found = json.loads((real / "keypoint_ap/results.json").read_text())
     pose = task("pose", resolution=512)
-    people, _ = pose.parse({"people": truth, "size": (512, 512)}, (512, 512))
+    people, _ = pose.parse(poses.unpack({"people": truth, "size": (512, 512)}, (512, 512)), (512, 512))
     detections = People(np.reshape([r["keypoints"] for r in found], (-1, 17, 3)), np.array([r["score"] for r in found]))
     detections.keypoints[..., 2] = 1
     assert score(pose, [people], [detections])["score"] == pytest.approx(50.4884, abs=1e-4)

@@ -49,11 +49,11 @@ def test_only_the_picture_is_shared(form, orientation):
     assert SECRET.encode() not in shared and set(after.getexif()) <= {ExifTags.Base.Orientation}
     assert key(shared) == key(original) and images.decode(shared).size == images.decode(original).size
     assert after.info.get("icc_profile") == before.info.get("icc_profile")
-    assert after.format == {"TIFF": "PNG", "AVIF": "PNG", "MPO": "JPEG"}.get(before.format, before.format)
+    assert after.format == ("JPEG" if before.format in ("JPEG", "MPO") else "PNG")
     assert images.for_sharing(shared) == shared
 
 
-@pytest.mark.parametrize("form", [form for form in FORMS if form != "MPO"])
+@pytest.mark.parametrize("form", ["JPEG", "progressive JPEG", "PNG"])
 def test_a_clean_file_is_unchanged(form):
     assert images.for_sharing(saved(form)) == saved(form)
 

@@ -141,7 +141,7 @@ class Data:
 
     def has_square_condition(self, example: Example) -> bool:
         """With an oblong picture, and of unknown making."""
-        width, height = example.original.size
+        width, height = example.size
         if example.condition is None or self.source.origin or max(width, height) < 1.1 * min(width, height):
             return False
         column = self.task.column if self.kind == "images" else self.reader.winner

@@ -7,7 +7,8 @@ import numpy as np
 from PIL import Image
 
 from cpo import images
-from cpo.columns import IMAGE_COLUMNS, PROMPT_COLUMNS, Cell, Row, find_column, first_of, is_empty
+from cpo.columns import IMAGE_COLUMNS, POSE_COLUMNS, PROMPT_COLUMNS, Cell, Row, find_column, first_of, is_empty
+from cpo.data.formats import poses
 from cpo.data.formats.files import printable
 from cpo.errors import require
 from cpo.settings import DataOptions
@@ -24,15 +25,20 @@ class Example:
     id: str
     prompt: str
     image: np.ndarray
-    original: Image.Image  # The whole image at its own size, also with --crop.
-    key: int = 0  # Stands for the original's pixels.
-    file: Cell = None  # The image as it was stored.
+    file: Cell  # The image as it was stored.
+    size: tuple[int, int] = (0, 0)  # The original's width and height.
+    key: int = 0  # Stands for the stored pixels.
     condition: np.ndarray | None = None
     losing_image: np.ndarray | None = None  # In DPO's pairs.
     losing_condition: np.ndarray | None = None  # In CPO's triplets.
     label: Label = None  # What the condition is drawn from.
     target: Label = None  # What the judge is held against; usually the label.
     is_detected: bool = False  # Whether the label is the detector's.
+
+    @property
+    def original(self) -> Image.Image:
+        """The whole image at its own size, also with --crop. It is decoded anew, since it may take 50 MB to keep."""
+        return images.in_srgb(images.decode(self.file))
 
     @property
     def c(self) -> np.ndarray:
@@ -102,20 +108,27 @@ class Reader:
     def drawn_condition(self, cell: Cell) -> np.ndarray:
         return self.square(images.rgb(images.decode(cell), "black"), self.task.discrete)
 
+    def with_keypoints(self, row: Row, size: tuple[int, int]) -> Row:
+        """A task that reads poses gets them in one form, whichever program wrote them."""
+        column = self.task.column
+        if self.task.columns != POSE_COLUMNS or not column or column not in row:
+            return row
+        return row | {column: poses.unpack(row[column], size)}
+
     def example(self, index: int, row: Row) -> Example:
         file = row.get(self.image or "")
-        original = images.rgb(images.decode(file))
+        stored = images.decode(file)
         example = Example(
             index=index,
             id=images.public_name(str(row.get(self.id or "", index))),
             prompt=self.caption(row),
-            image=self.square(original),
-            original=original,
-            key=images.key(original),
+            image=self.square(images.in_srgb(stored)),
             file=file,
+            size=stored.size,
+            key=images.key(images.rgb(stored)),
         )
         if self.kind == "images":
-            label, example.target = self.task.read(row, original.size)
+            label, example.target = self.task.read(self.with_keypoints(row, stored.size), stored.size)
             if label is not None:
                 example.set_label(self.task, label)
                 if self.drawn and not is_empty(row.get(self.drawn)):
@@ -125,5 +138,5 @@ class Reader:
         if self.kind == "triplets":
             example.losing_condition = self.drawn_condition(row.get(self.loser or ""))
         else:
-            example.losing_image = self.square(images.rgb(images.decode(row.get("loser_image"))))
+            example.losing_image = self.square(images.in_srgb(images.decode(row.get("loser_image"))))
         return example

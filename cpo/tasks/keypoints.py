@@ -1,7 +1,5 @@
-"""Keypoints in the forms that people store them in, as COCO's 17 joints."""
+"""Stored keypoints, as COCO's 17 joints: checking them, and fitting them to the run's square."""
 
-import json
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,16 +12,17 @@ from cpo.tasks.keypoint_scores import People
 
 PARTS = ("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle")
 NAMES = ("nose", *(f"{side}_{part}" for part in PARTS for side in ("left", "right")))
-# Where COCO's joints are in OpenPose's two bodies.
-OPENPOSE = {
-    18: [0, 15, 14, 17, 16, 5, 2, 6, 3, 7, 4, 11, 8, 12, 9, 13, 10],
-    25: [0, 16, 15, 18, 17, 5, 2, 6, 3, 7, 4, 12, 9, 13, 10, 14, 11],
-}
 VISIBLE = 0.5  # The confidence above which a joint counts as seen.
 MARGIN = 0.1  # Of the picture's side: a joint this far outside it still counts.
+NOT_KEYPOINTS = (
+    "its pose is not N x 17 x 3 keypoints, nor OpenPose's or YOLO's, and a drawn skeleton can be neither "
+    "redrawn nor scored. Give keypoints, or --condition-column none to detect them"
+)
 
 
 class Stored(NamedTuple):
+    """The people in one picture, in the pixels that their file uses."""
+
     joints: np.ndarray  # (N, 17, 3)
     frame: tuple[int, int]  # The width and height that they refer to.
     records: list[Json] | None = None  # COCO's, with areas and crowds.
@@ -42,42 +41,9 @@ def as_joints(values: Cell) -> np.ndarray:
     return array if width == 3 else np.dstack([array, (array > 0).any(2)])
 
 
-def from_openpose(record: Json, shape: tuple[int, int]) -> Stored:
-    frame = record.get("canvas_width") or shape[0], record.get("canvas_height") or shape[1]
-    bodies = [np.reshape(person.get("pose_keypoints_2d") or [], (-1, 3)) for person in record["people"]]
-    joints = np.array([body[OPENPOSE[len(body)]] for body in bodies if len(body)], float).reshape(-1, 17, 3)
-    if joints[..., :2].max(initial=0) <= 1 + MARGIN:  # Shares of the canvas.
-        joints[..., :2] *= frame
-    return Stored(joints, frame)
-
-
-def from_yolo(text: str, shape: tuple[int, int]) -> Stored:
-    """A line is a class, a box and the joints, in shares of the picture."""
-    joints = as_joints([line.split()[5:] for line in text.splitlines() if line.strip()])
-    joints[..., :2] *= shape
-    return Stored(joints, shape)
-
-
-def unpack(cell: Cell, shape: tuple[int, int]) -> Stored:
-    if isinstance(cell, Path) and cell.suffix.lower() == ".json":
-        cell = images.file_bytes(cell).decode("utf-8-sig")
-    if isinstance(cell, str):
-        cell = json.loads(cell)
-    if isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], dict):  # A film of one frame.
-        cell = cell[0]
-    if not isinstance(cell, dict):
-        return Stored(as_joints(cell), shape)
-    if "yolo" in cell:
-        return from_yolo(cell["yolo"], shape)
-    if "size" not in cell:
-        return from_openpose(cell, shape)
-    joints = as_joints([np.ravel(person["keypoints"]) for person in cell["people"]])
-    return Stored(joints, tuple(cell["size"]) if all(cell["size"]) else shape, cell["people"])
-
-
 def inside(joints: np.ndarray, frame: tuple[int, int], margin: float = 0.0) -> np.ndarray:
-    shares = joints[..., :2] / frame
-    return np.asarray(((shares >= -margin) & (shares <= 1 + margin)).all(2))
+    fractions = joints[..., :2] / frame
+    return np.asarray(((fractions >= -margin) & (fractions <= 1 + margin)).all(2))
 
 
 def hide(joints: np.ndarray, kept: np.ndarray) -> None:
@@ -86,14 +52,11 @@ def hide(joints: np.ndarray, kept: np.ndarray) -> None:
 
 
 def read(cell: Cell, shape: tuple[int, int]) -> Stored:
-    """With 1 for a visible joint, and zeros for a hidden one."""
+    """From `Stored` or plain numbers. A visible joint gets a third value of 1, and a hidden one becomes (0, 0, 0)."""
     try:
-        stored = unpack(cell, shape)
-    except (ValueError, TypeError, LookupError, AttributeError):
-        raise BadLabel(
-            "its pose is not N x 17 x 3 keypoints, nor OpenPose's or YOLO's, and a drawn skeleton can be neither "
-            "redrawn nor scored. Give keypoints, or --condition-column none to detect them"
-        ) from None
+        stored = cell if isinstance(cell, Stored) else Stored(as_joints(cell), shape)
+    except (ValueError, TypeError, LookupError):
+        raise BadLabel(NOT_KEYPOINTS) from None
     joints, frame, _ = stored
     images.check_shape(frame, shape)
     hide(joints, joints[..., 2] > VISIBLE)  # COCO's flags 1 and 2 pass too.
