@@ -23,7 +23,7 @@ def cell_bytes(cell: Cell) -> bytes:
     if isinstance(cell, Path | bytes):
         return images.file_bytes(cell)
     if isinstance(cell, dict) and isinstance(cell.get("bytes"), bytes):
-        return bytes(cell["bytes"])
+        return bytes(cell["bytes"]) + ascii(cell.get("classes")).encode()
     return ascii(cell).encode()
 
 

@@ -1,6 +1,8 @@
 """Semantic segmentation. A label is a uint8 map of classes counted from 1; 0 is unlabelled."""
 
 import json
+import re
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +21,9 @@ from cpo.tasks.base import Label, Statistics, Task
 
 # The colours of mmsegmentation (ADE20K) and panopticapi (COCO), with black first.
 PALETTES = json.loads(Path(__file__).with_name("palettes.json").read_text())
+# For ADE20K and COCO panoptic, each class's names with commas between them, from class 1 on.
+CLASSES = json.loads(Path(__file__).with_name("classes.json").read_text())
+UNLABELLED = "background, unlabelled, unlabeled, void, other"
 
 # For each way of numbering classes in a file: the value for "unlabelled", then those of classes 1, 2, ...
 THINGS = [i for i in range(1, 91) if i not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
@@ -36,7 +41,37 @@ def pack(colours: np.ndarray) -> np.ndarray:
     return np.asarray(colours.astype(np.int32) @ np.array([1 << 16, 1 << 8, 1], np.int32))
 
 
+def spelling(name: str) -> tuple[str, ...]:
+    """A class name's words. COCO's sky-other-merged is plain sky."""
+    return tuple(word for word in re.findall(r"[^\W_]+", name.lower()) if word not in ("other", "merged", "stuff"))
+
+
+@cache
+def class_named(name: str, numbering: str) -> int:
+    """A name may go on with synonyms. The longest known start counts, so that `pool;table` is no swimming pool."""
+    known = {
+        spelling(synonym): number
+        for number, synonyms in enumerate([UNLABELLED, *CLASSES[numbering]])
+        for synonym in synonyms.split(",")
+    }
+    pieces = re.split("[,;]", name)
+    for end in range(len(pieces), 0, -1):
+        if (start := spelling(" ".join(pieces[:end]))) in known:
+            return known[start]
+    raise BadLabel(
+        f"'{name}' is not one of {numbering}'s classes, which cpo/tasks/classes.json lists. Under \"categories\", "
+        "rename it to one of those, or to background"
+    )
+
+
+def class_names(cell: Cell) -> list[str] | None:
+    """What the values 1, 2, ... of a label map stand for, if its file says."""
+    return cell.get("classes") if isinstance(cell, dict) else None
+
+
 class Segmentation(Task):
+    """What ADE20K and COCO-Stuff share. They differ in their palettes and in how files number the classes."""
+
     metric = "mIoU"
     perfect = 100
     reads: tuple[str, ...] = ("snap_colours",)
@@ -126,6 +161,9 @@ class Segmentation(Task):
 
     def parse(self, cell: Cell, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray | None]:
         image = self.label_picture(cell, shape)
+        if (names := class_names(cell)) is not None:
+            table = np.array([0, *(class_named(name, self.numbering) for name in names)], np.uint8)
+            return table[np.asarray(image)], None
         classes = self.from_colours(image)
         if classes is None:
             return self.from_numbers(image, self.numbering), None
@@ -217,6 +255,8 @@ class CocoStuff(Segmentation):
     def read(self, row: Row, shape: tuple[int, int]) -> tuple[Label, Label]:
         label, target = super().read(row, shape)
         if self.stuff_column:
+            if class_names(row.get(self.stuff_column)) is not None:
+                raise BadLabel("its file names its classes, so they are read as COCO's panoptic ones. Drop --label-ids")
             target = self.from_numbers(self.label_picture(row.get(self.stuff_column), shape), self.stuff_numbering)
         return label, target
 

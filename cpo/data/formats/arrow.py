@@ -1,6 +1,7 @@
 """What the `datasets` library finds: hub datasets, and folders from save_to_disk."""
 
 import json
+import re
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import fsspec
 import pyarrow as pa
 
 from cpo.data.formats import parquet, splits
@@ -18,6 +20,7 @@ from cpo.errors import require
 from cpo.runtime import hub, writing
 from cpo.settings import Json
 
+HUB_FILE = re.compile(r"(zip://[^:]*::)?hf://")  # Loose, or inside an archive.
 MOST_DISK = 100e9  # Bytes, unless --limit asks for more.
 
 
@@ -57,13 +60,28 @@ def read_saved(path: Path, request: Request) -> Source:
     return as_source([Part("", lambda limit: listing)], names, chosen, request)
 
 
+def with_bytes(table: pa.Table) -> pa.Table:
+    """A streamed folder of images only names its files. This fetches those that are on the hub, and no others."""
+
+    def fetched(cell: Json | None) -> Json | None:
+        if not cell or cell["bytes"] or not HUB_FILE.match(cell.get("path") or ""):
+            return cell
+        with fsspec.open(cell["path"], expand=False) as file:
+            return cell | {"bytes": file.read()}
+
+    for number, field in enumerate(table.schema):
+        if pa.types.is_struct(field.type) and parquet.is_file(field.type):
+            table = table.set_column(number, field, pa.array(map(fetched, table[number].to_pylist()), field.type))
+    return table
+
+
 def save_first_rows(stream: Any, limit: int, path: Path) -> None:
     """Counts by itself, since `take` on a stream of Arrow tables reads all of it first."""
     tables = stream.with_format("arrow").iter(min(limit, 64))
     first = next(tables)
     with closing(tables), path.open("wb") as sink, pa.ipc.new_stream(sink, first.schema) as writer:
         for table in chain([first], tables):
-            writer.write_table(table[:limit])
+            writer.write_table(with_bytes(table[:limit]))
             if (limit := limit - len(table)) <= 0:
                 break
 

@@ -1,6 +1,5 @@
 """COCO's JSON: keypoints, panoptic segments and captions."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,8 +10,8 @@ import numpy as np
 from PIL import Image
 
 from cpo import images
-from cpo.columns import Row, is_empty
-from cpo.data.formats import files, splits
+from cpo.columns import Cell, Row, is_empty
+from cpo.data.formats import files, paths, splits
 from cpo.data.formats.listings import Listing, Part
 from cpo.data.formats.source import Request
 from cpo.errors import UserError, require
@@ -22,6 +21,7 @@ from cpo.tasks.keypoints import NAMES
 # The column that each kind of file fills, and what gives the kind away.
 KINDS = {"pose": rb'"keypoints"\s*:[\s\["]*[-\d]', "label_map": b'"segments_info"', "prompt": b'"caption"'}
 NUMBERS = ("keypoints", "area", "bbox")
+LABEL_STUDIO = ("default", "default")  # The name and supercategory that it gives to all keypoints.
 SIDES = {"l": "left", "r": "right"}
 
 
@@ -52,19 +52,35 @@ def joint_order(category: Json, path: Path) -> list[int] | None:
         not unknown or len(theirs) - len(unknown) >= 12,  # Two arms and two legs.
         f"{path} has joints that are not COCO's, such as {unknown[:3]}. Rename them to {', '.join(NAMES)}.",
     )
-    return None if order == list(range(len(theirs))) else order
+    if order == list(range(len(theirs))):
+        return None
+    require(
+        (category.get("name"), category.get("supercategory")) != LABEL_STUDIO,
+        f"{path} is from Label Studio, which names the joints in the order of its labels but stores them in the order "
+        'of their model_index. Under "categories", put the "keypoints" in model_index order, and then change the '
+        '"name" from "default" to "person".',
+    )
+    return order
 
 
-def category_ids(path: Path, segments: list[Json]) -> bytes:
-    """A panoptic PNG numbers its segments by colour. This is the map of their categories."""
+def label_map(path: Path, segments: list[Json], names: dict[int, str]) -> Cell:
+    """A panoptic PNG numbers its segments by colour. This is the map of their classes, with those classes' names.
+
+    Pixel value k stands for classes[k - 1]. If the file names no categories, the values are its own ids.
+    """
     numbers = np.asarray(images.decode(path).convert("RGB")).astype(np.int32) @ [1, 1 << 8, 1 << 16]
-    ids = np.zeros(numbers.shape, np.uint16)
-    for segment in segments:
-        ids[numbers == segment["id"]] = segment["category_id"]
-    return images.png(Image.fromarray(ids))
+    values = np.zeros(numbers.shape, np.uint16)
+    for position, segment in enumerate(segments, 1):
+        values[numbers == segment["id"]] = position if names else segment["category_id"]
+    cell: Json = {"bytes": images.png(Image.fromarray(values))}
+    if names:
+        cell["classes"] = [names.get(segment["category_id"], f"id {segment['category_id']}") for segment in segments]
+    return cell
 
 
 class Coco:
+    """One COCO file, with the captions that belong to it."""
+
     def __init__(self, path: Path, request: Request) -> None:
         self.path, self.request, self.kind = path, request, kind(path)
         require(self.kind, f"{path} has no keypoints, panoptic segments or captions. Give a COCO file that has.")
@@ -82,16 +98,16 @@ class Coco:
                 captions[entry["image_id"]].append(entry.get("caption", ""))
         return captions
 
-    def picture_folder(self, names: list[str]) -> Path:
-        parent, subset = Path(os.path.abspath(self.path)).parent, self.subset.strip("_")
+    def picture_home(self, names: list[str]) -> paths.Home:
+        parent, subset = Path(files.absolute(self.path)).parent, self.subset.strip("_")
         bases = [parent, parent.parent, *self.path.resolve().parents[:2]]
-        folders = [base / inside / subset for base in bases for inside in ("images", "")]
+        spellings = [subset, *(name for name, split in splits.NAMES.items() if split == splits.canonical(subset))]
+        folders = [base / inside / name for name in spellings for base in bases for inside in ("images", "")]
         folders += [parent / "images", parent, parent.parent / "images", parent / "data"]
         if self.request.s.image_dir:
-            folders = [Path(os.path.abspath(self.request.s.image_dir))]
-        for folder in folders:
-            if any((folder / name).exists() for name in names[:100]):
-                return folder
+            folders = [Path(self.request.s.image_dir)]
+        if home := paths.find_home(names[:100], list(map(files.absolute, folders))):
+            return home
         raise UserError(f"The pictures of {self.path} were not found. Name their folder with --image-dir.")
 
     def people(self, content: Json) -> dict[object, list[Json]]:
@@ -111,18 +127,19 @@ class Coco:
     def rows(self) -> Iterator[Row]:
         content = files.read_object(self.path)
         require(content.get("images"), f"{self.path} is not a COCO file: it lists no images.")
-        names = [picture["file_name"].replace("\\", "/") for picture in content["images"]]
-        self.folder = self.picture_folder(names)
+        names = [paths.with_slashes(picture["file_name"]) for picture in content["images"]]
+        home = self.picture_home(names)
+        classes = {category["id"]: category["name"] for category in content.get("categories", []) if "name" in category}
         people = self.people(content) if self.kind == "pose" else {}
         maps = {record["image_id"]: record for record in content["annotations"] if "segments_info" in record}
         for name, picture in zip(names, content["images"], strict=True):
-            row = {"id": images.public_name(name), "image": self.folder / name}
+            row = {"id": images.public_name(name), "image": Path(home.path(name))}
             row["prompt"] = self.captions.get(picture["id"], picture.get("description"))
             if self.kind == "pose":
                 size = int(picture.get("width") or 0), int(picture.get("height") or 0)
                 row["pose"] = {"people": people.get(picture["id"], []), "size": size}
             elif record := maps.get(picture["id"]):
-                row["label_map"] = self.path.with_suffix("") / record["file_name"], record["segments_info"]
+                row["label_map"] = self.path.with_suffix("") / record["file_name"], record["segments_info"], classes
             yield row
 
     def read(self, limit: int | None) -> Listing:
@@ -133,13 +150,13 @@ class Coco:
 
         def row_at(index: int) -> Row:
             row = rows[index]
-            return row | {"label_map": category_ids(*row["label_map"])} if "label_map" in row else row
+            return row | {"label_map": label_map(*row["label_map"])} if "label_map" in row else row
 
-        def paths(chosen: np.ndarray) -> Iterator[str]:
+        def named_files(chosen: np.ndarray) -> Iterator[str]:
             for index in chosen:
-                yield os.path.abspath(rows[index]["image"])
+                yield files.absolute(rows[index]["image"])
                 if "label_map" in rows[index]:
-                    yield os.path.abspath(rows[index]["label_map"][0])
+                    yield files.absolute(rows[index]["label_map"][0])
 
         def has(row: Row, column: str) -> bool:
             if column == "pose":
@@ -153,7 +170,7 @@ class Coco:
             columns=["id", "image", *labels, *captions],
             row=row_at,
             has=lambda column: np.array([has(row, column) for row in rows]),
-            files=paths,
+            files=named_files,
             table=self.path,
             splits=[splits.of_folders(row["id"].split("/")[:-1]) for row in rows],
             labels=labels,

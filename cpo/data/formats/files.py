@@ -56,6 +56,11 @@ def walk(root: Path) -> list[str]:
     return files
 
 
+def absolute(path: str | Path) -> str:
+    """With / on every system. Paths are compared in this form only."""
+    return os.path.abspath(path).replace(os.sep, "/")
+
+
 def suffix(name: str) -> str:
     return os.path.splitext(name)[1].lower()
 

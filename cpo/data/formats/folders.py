@@ -1,37 +1,62 @@
-"""Pictures with their captions and labels as files of their own, paired by name: in a folder, or in a tar shard."""
+"""Pictures with their captions and labels as files of their own, paired by name."""
 
 import json
 import os
 import re
-import tarfile
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
 from cpo import images
-from cpo.columns import ALL_CONDITIONS, POSE_COLUMNS, Cell, Row
-from cpo.data.formats import files, splits
+from cpo.columns import ALL_CONDITIONS, POSE_COLUMNS, PROMPT_COLUMNS, Cell, Row
+from cpo.data.formats import files, paths, splits
 from cpo.data.formats.listings import Listing, Part
 from cpo.data.formats.source import Request
 from cpo.errors import BadRow, UserError, require
 
-CAPTION_FOLDERS = ("captions", "caption", "prompts", "texts")
+CAPTION_FOLDERS = (*PROMPT_COLUMNS, "prompts", "texts")
 TEXTS = (".txt", ".caption", ".json")  # Of two captions for one picture, the first is read.
 NEVER_PAIRED = ("readme", "license", "classes")
 # With the columns' own names, the words that mark a twin of the photographs, as in normal_maps/ or 0_scribble.png.
-TWIN_WORDS = ("label", "control", "cond", "guide", "segmentation", "normal", "normals", "scribble", "sketch")
+TWIN_WORDS = (
+    *("label", "control", "cond", "guide", "segmentation", "normal", "normals", "scribble", "sketch"),
+    *("rendered", "overlay"),
+)
+# Up to three folders with nearly the same names may be photographs and conditions. More are taken for numbered frames.
+MOST_TWINS, TWIN_OVERLAP = 3, 0.8
 PEEKED = 20  # Text files that are read to tell what their kind holds.
 MOST_READ = 5000  # Captions that are read to count the empty ones.
 YOLO_POSE_LENGTHS = ({5 + 17 * 2}, {5 + 17 * 3})
 
+Parent: TypeAlias = tuple[str, tuple[str, ...]]  # A split, and a folder within it.
+
+
+class Store(Protocol):
+    """Where a `Folder`'s files are kept: on disk, or in a tar shard."""
+
+    root: Path
+
+    def cell(self, name: str) -> Cell: ...
+
+    def size(self, name: str) -> int: ...
+
+    def holder(self, name: str) -> str:
+        """The absolute path of the file on disk that holds this one."""
+
+    def own_name(self, name: str) -> str:
+        """What its owner calls it."""
+
 
 class Disk:
+    """The files under one folder."""
+
     def __init__(self, root: Path) -> None:
-        self.root, self.absolute = root, os.path.abspath(root)
+        self.root, self.absolute = root, files.absolute(root).rstrip("/")
 
     def cell(self, name: str) -> Cell:
         return self.root / name
@@ -40,35 +65,16 @@ class Disk:
         return files.size(self.root / name)
 
     def holder(self, name: str) -> str:
-        return os.path.join(self.absolute, name)
+        return f"{self.absolute}/{name}"
 
-
-class Tar:
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        try:
-            with tarfile.open(root, "r:") as shard:
-                members = [member for member in shard if member.isfile()]
-        except tarfile.TarError as error:
-            raise UserError(f"{root} is not a plain tar file ({error}). Extract it, or fetch it again.") from None
-        self.spans = {os.path.normpath(member.name): (member.offset_data, member.size) for member in members}
-        self.names = [name for name in self.spans if not any(map(files.is_hidden, name.split("/")))]
-
-    def cell(self, name: str) -> Cell:
-        start, size = self.spans[name]
-        with self.root.open("rb") as file:
-            file.seek(start)
-            return file.read(size)
-
-    def size(self, name: str) -> int:
-        return self.spans[name][1]
-
-    def holder(self, name: str) -> str:
-        return os.path.abspath(self.root)
+    def own_name(self, name: str) -> str:
+        return name
 
 
 @dataclass(slots=True)
 class File:
+    """One file, and what its path says about it."""
+
     name: str  # Its path from the root.
     split: str
     role: str  # What its folder or its name says that it is, such as depth or captions. Empty if they do not.
@@ -83,17 +89,23 @@ class File:
 
 
 class Folder:
-    def __init__(self, store: Disk | Tar, names: Sequence[str], request: Request) -> None:
+    """Sorts files into photographs and their captions and labels, and finds each photograph's split."""
+
+    def __init__(self, store: Store, names: Sequence[str], request: Request) -> None:
         self.store, self.request = store, request
         self.chosen = request.s.condition_column.lower()
-        self.roles = {*ALL_CONDITIONS, *CAPTION_FOLDERS, *request.labels, self.chosen} - {"", "none"}
+        self.chosen_prompt = request.s.prompt_column.lower()
+        self.roles = {*ALL_CONDITIONS, *CAPTION_FOLDERS, *request.labels, self.chosen, self.chosen_prompt}
+        self.roles -= {"", "none"}
+        self.image_column = "image"  # Or the folder that --image-column names.
         self.files = self.place(names)
         self.find_roles_in_names()
         self.pictures = [file for file in self.files if file.suffix in images.SUFFIXES and not file.role]
         self.find_columns()
         self.sides: list[dict[str, File]] = [{} for _ in self.pictures]
         self.unpaired = self.pair()
-        self.columns = sorted({column for sides in self.sides for column in sides} | self.unpaired.keys())
+        self.paired = sorted({column for sides in self.sides for column in sides})
+        self.columns = sorted({*self.paired, *self.unpaired})
         self.lists: list[str] = []  # Files such as val.txt, which name a split's pictures.
         self.splits = self.find_splits()
         self.is_divided = len(splits.available(Counter(self.splits))) > 1
@@ -111,12 +123,18 @@ class Folder:
         for folders in holders:
             for depth, name in enumerate(folders):
                 children[folders[:depth]].add(splits.of_folder(name)[1])
+        named = self.request.s.image_column.lower()
+        if named and any(named in subfolders for subfolders in children.values()):
+            self.image_column = named
 
         def picture_folders(parent: tuple[str, ...]) -> set[str]:
+            if named and named in children[parent]:
+                return {named}
             if {"source", "target"} <= children[parent]:
                 return {"target"}
-            return children[parent] & {*splits.PICTURE_FOLDERS, self.request.s.image_column.lower()} - {""}
+            return children[parent].intersection(splits.PICTURE_FOLDERS)
 
+        @cache
         def is_twin(word: str, folders: tuple[str, ...]) -> bool:
             """normal/ is a class of photographs, unless its files have the names of others."""
             stems = holders.get(folders, ())
@@ -157,14 +175,18 @@ class Folder:
         words = "|".join(map(re.escape, sorted({*self.roles, *TWIN_WORDS}, key=len, reverse=True)))
         after = re.compile(rf"(?P<stem>.+?)[-_.](?P<role>{words})", re.IGNORECASE)
         before = re.compile(rf"(?P<role>{words})[-_.](?P<stem>.+)", re.IGNORECASE)
-        for file in self.files:
-            found = after.fullmatch(file.stem) or before.fullmatch(file.stem)
+        marked = [(file, after.fullmatch(file.stem) or before.fullmatch(file.stem)) for file in self.files]
+        with_photographs = {file.folder for file, found in marked if file.key in keys and not found}
+        for file, found in marked:
             if found and file.role and file.stem not in stems and found["stem"] in stems:
                 file.stem = found["stem"]
             elif found and not file.role and (file.split, file.folder, found["stem"]) in keys:
                 is_caption_of_label = file.suffix in TEXTS and file.key in keys
                 if not is_caption_of_label:
                     file.stem, file.role = found["stem"], found["role"].lower()
+            elif found and not file.role and file.folder not in with_photographs and found["stem"] in stems:
+                # A program's output folder, such as OpenPose's with 0_rendered.png and 0_keypoints.json.
+                file.stem, file.role, file.folder = found["stem"], found["role"].lower(), ()
 
     def stems(self) -> set[str]:
         """What a picture's other files may be called: a.txt or a.jpg.txt."""
@@ -200,7 +222,9 @@ class Folder:
         lines = [line for text in texts for line in text.splitlines() if line.strip()]
         if lines and all(re.fullmatch(r"\s*\d+(\s+[-+.\deE]+){4,}\s*", line) for line in lines):
             return pose if {len(line.split()) for line in lines} in YOLO_POSE_LENGTHS else ""
-        return "prompt" if not role or role in CAPTION_FOLDERS or role == self.request.s.prompt_column.lower() else ""
+        if role and role == self.chosen_prompt:
+            return role
+        return "prompt" if not role or role in CAPTION_FOLDERS else ""
 
     def caption_in_json(self, text: str) -> Cell:
         try:
@@ -217,16 +241,21 @@ class Folder:
         for index, picture in enumerate(self.pictures):
             by_stem[picture.stem].append(index)
             by_stem[os.path.basename(picture.name)].append(index)  # a.jpg.txt
-        by_key = defaultdict(list)
+        by_key, by_parent = defaultdict(list), defaultdict(list)
         for stem, indices in by_stem.items():
             for index in indices:
-                by_key[self.pictures[index].split, self.pictures[index].folder, stem].append(index)
+                picture = self.pictures[index]
+                by_key[picture.split, picture.folder, stem].append(index)
+                by_parent[picture.split, picture.folder[:-1], stem].append(index)
 
         orphans = defaultdict(list)
         for file in self.files:
             if not file.column:
                 continue
-            owners = by_key.get(file.key) or self.owners_elsewhere(file, by_stem.get(file.stem, []))
+            owners = by_key.get(file.key)
+            if not owners and file.role and len(by_parent.get(file.key, ())) == 1:
+                owners = by_parent[file.key]  # scene/depth/0.png belongs to scene/colour/0.jpg.
+            owners = owners or self.owners_elsewhere(file, by_stem.get(file.stem, []))
             for index in owners:
                 self.attach(index, file)
             if not owners and file.role and file.role != "beside images":
@@ -268,20 +297,57 @@ class Folder:
         by_folder = [picture.split for picture in self.pictures]
         if any(by_folder):
             return by_folder
-        stems = {picture.stem for picture in self.pictures}
-        listed: dict[str, str] = {}
-        for file in self.files:
-            if file.suffix == ".txt" and file.stem.lower() in splits.NAMES and file.stem not in stems:
-                lines = self.text(file).replace("\\", "/").splitlines()
-                names = [os.path.basename(line.strip()) for line in lines]
-                found = stems & {*names, *(os.path.splitext(name)[0] for name in names)}
-                if found:
-                    listed |= dict.fromkeys(found, splits.canonical(file.stem))
-                    self.lists.append(file.name)
-        if listed:
-            return [listed.get(picture.stem, "") for picture in self.pictures]
+        if listed := self.read_lists():
+            return [listed.get(picture.name, "") for picture in self.pictures]
         by_name = [splits.in_name(picture.stem) for picture in self.pictures]
         return by_name if all(by_name) and len(set(by_name)) > 1 else by_folder
+
+    def read_lists(self) -> dict[str, str]:
+        """The split of each picture that a list names. One that is in two lists is kept out of training."""
+        stems = {picture.stem for picture in self.pictures}
+        lists = [file for file in self.files if file.suffix == ".txt" and file.stem.lower() in splits.NAMES]
+        lists = [file for file in lists if file.stem not in stems]
+        if not lists:
+            return {}
+        finder = paths.Finder((file.name, "/".join([*file.folder, file.stem])) for file in self.pictures)
+        listed: dict[str, str] = {}
+        for file in sorted(lists, key=lambda file: splits.canonical(file.stem) != "train"):
+            found = []
+            for line in self.text(file).splitlines():
+                meant = finder.find(line.strip())
+                require(
+                    len(set(map(paths.parts_of, meant))) <= 1,
+                    f"'{line.strip()}' in {file.name} may mean {files.in_words(meant[:2])} or others. List each "
+                    "picture with its folder.",
+                )
+                found += meant
+            if found:
+                listed |= dict.fromkeys(found, splits.canonical(file.stem))
+                self.lists.append(file.name)
+        return listed
+
+    def refuse_twins(self, chosen: Sequence[int]) -> None:
+        """input/ and output/ with the same names may be conditions and photographs, or just two classes."""
+        if self.chosen or self.lists:
+            return
+        sizes: Counter[tuple[Parent, str]] = Counter()
+        # For a folder and a path, those of its subfolders that have a picture at that path.
+        namesakes: dict[tuple[Parent, tuple[str, ...], str], dict[str, int]] = defaultdict(dict)
+        for index in chosen:
+            picture = self.pictures[index]
+            folders = (*picture.folder, ".")  # A folder's own pictures count as a subfolder.
+            for depth, name in enumerate(folders):
+                parent = picture.split, folders[:depth]
+                sizes[parent, name] += 1
+                namesakes[parent, picture.folder[depth + 1 :], picture.stem][name] = index
+        shared = Counter(
+            (parent, tuple(holders))
+            for (parent, _, _), holders in namesakes.items()
+            if 1 < len(holders) <= MOST_TWINS and not all(self.sides[index] for index in holders.values())
+        )
+        for (parent, names), count in shared.items():
+            if count > 1 and count >= TWIN_OVERLAP * max(sizes[parent, name] for name in names):
+                raise UserError(files.printable(twins_message(self.store.root, names)))
 
     # Rows
 
@@ -295,7 +361,7 @@ class Folder:
             text = self.text(file)
         except UserError as error:
             raise BadRow(str(error).rstrip(".")) from None
-        if file.column == "prompt":
+        if file.column in ("prompt", self.chosen_prompt):
             return self.caption_in_json(text) if file.suffix == ".json" else " ".join(text.split())
         return text if file.suffix == ".json" else {"yolo": text}
 
@@ -306,13 +372,16 @@ class Folder:
 
     def row(self, index: int) -> Row:
         picture = self.pictures[index]
-        row = {"id": picture.name.removeprefix(self.top(picture)), "image": self.store.cell(picture.name)}
+        row = {
+            "id": self.store.own_name(picture.name).removeprefix(self.top(picture)),
+            self.image_column: self.store.cell(picture.name),
+        }
         return row | {column: self.cell(file) for column, file in self.sides[index].items()}
 
     def has(self, index: int, column: str) -> bool:
         file = self.sides[index].get(column)
         if file is None or file.suffix not in TEXTS:
-            return file is not None or column in ("id", "image")
+            return file is not None or column in ("id", self.image_column)
         if column != "prompt" or len(self.pictures) > MOST_READ:
             return self.store.size(file.name) > 0
         try:
@@ -320,34 +389,35 @@ class Folder:
         except BadRow:
             return False
 
-    def paths(self, index: int) -> list[str]:
+    def holders(self, index: int) -> list[str]:
         return [self.store.holder(file.name) for file in (self.pictures[index], *self.sides[index].values())]
+
+    @cached_property
+    def sides_by_path(self) -> dict[str, dict[str, File]]:
+        return {self.store.holder(file.name): sides for file, sides in zip(self.pictures, self.sides, strict=True)}
 
     def listing(self, chosen: Sequence[int]) -> Listing:
         return Listing(
             count=len(chosen),
-            columns=["id", "image", *self.columns],
+            columns=["id", self.image_column, *self.columns],
             row=lambda index: self.row(chosen[index]),
             has=lambda column: np.array([self.has(index, column) for index in chosen], bool),
-            files=lambda rows: dict.fromkeys(path for row in rows for path in self.paths(chosen[row])),
+            files=lambda rows: dict.fromkeys(path for row in rows for path in self.holders(chosen[row])),
             splits=[self.splits[index] for index in chosen],
-            labels=[column for column in self.columns if column != "prompt" and self.is_paired(column)],
+            labels=[column for column in self.paired if column not in ("prompt", self.chosen_prompt)],
             unpaired=self.unpaired,
         )
-
-    def is_paired(self, column: str) -> bool:
-        return any(column in sides for sides in self.sides)
 
     def part(self, chosen: Sequence[int]) -> Part:
         return Part("", lambda limit: self.listing(chosen))
 
 
-def shard(path: Path, split: str, request: Request) -> Part:
-    """A WebDataset shard, read in place."""
-
-    def read(limit: int | None) -> Listing:
-        store = Tar(path)
-        folder = Folder(store, store.names, request)
-        return folder.listing(range(len(folder.pictures)))
-
-    return Part(split, read)
+def twins_message(root: Path, folders: Sequence[str]) -> str:
+    if "." in folders:
+        subfolder = max(folders, key=lambda name: name != ".")
+        found = f"the pictures in '{subfolder}' have the names of those beside it"
+        remedy = f"If they are the conditions, give --condition-column {subfolder}"
+    else:
+        found = f"{' and '.join(map(repr, folders))} hold pictures with the same names"
+        remedy = "Name the photographs with --image-column, and any conditions with --condition-column"
+    return f"In {root}, {found}. {remedy}. If all are photographs, give --condition-column none."

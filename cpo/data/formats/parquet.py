@@ -1,7 +1,6 @@
 """Parquet and Arrow, read in place."""
 
 import bisect
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -106,7 +105,7 @@ def of_file(path: Path, groups: RowGroups) -> Listing:
     schema = metadata.schema.to_arrow_schema()
     described = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
     if any(group.total_byte_size > LARGEST_GROUP for group in described):
-        return of_table(copied(path), [os.path.abspath(path)])
+        return of_table(copied(path), [files.absolute(path)])
 
     def column(name: str) -> pa.ChunkedArray:
         with pq.ParquetFile(path) as file:
@@ -121,7 +120,7 @@ def of_file(path: Path, groups: RowGroups) -> Listing:
         columns=schema.names,
         row=lambda index: groups.row(path, index),
         has=has,
-        files=lambda rows: [os.path.abspath(path)],
+        files=lambda rows: [files.absolute(path)],
         splits=row_splits(schema, column),
         labels=label_columns(schema),
     )

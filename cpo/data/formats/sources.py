@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from cpo.data.formats import arrow, coco, files, folders, parquet, shards, splits, survey, tables
+from cpo.data.formats import arrow, coco, files, parquet, shards, splits, survey, tables, tars
 from cpo.data.formats.listings import Joined, Part
 from cpo.data.formats.source import Request, Source
 from cpo.errors import require
@@ -31,7 +31,7 @@ def read_scenes(count: str | None, split: str) -> Source:
 
 def as_part(path: Path, split: str, request: Request) -> Part:
     if path.suffix.lower() == ".tar":
-        return folders.shard(path, split, request)
+        return tars.shard(path, split, request)
     if path.suffix.lower() == ".json" and coco.is_coco(path):
         return coco.Coco(path, request).part(split)
     return tables.Table(path, request).part(split)
@@ -44,8 +44,8 @@ def read_files(paths: list[Path], request: Request) -> Source:
             path.is_file() and path.suffix.lower() in FILE_SUFFIXES,
             f"Cannot read {path}. Give a folder, or Parquet, tar, JSON, JSONL or CSV files. Extract an archive first.",
         )
-    root = os.path.commonpath([os.path.abspath(path.parent) for path in paths])
-    named = {path: splits.of_file(Path(os.path.relpath(path, root)).as_posix()) for path in paths}
+    root = files.absolute(os.path.commonpath([files.absolute(path.parent) for path in paths]))
+    named = {path: splits.of_file(files.absolute(path).removeprefix(root).lstrip("/")) for path in paths}
     are_parquet = {path.suffix.lower() == ".parquet" for path in paths}
     require(len(are_parquet) == 1, f"{request.name} matches Parquet and other files. Narrow the pattern.")
     if are_parquet == {True}:

@@ -1,6 +1,6 @@
 """A folder of the user's: which of its files are the data, and which are left over."""
 
-import os
+import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -10,7 +10,7 @@ import numpy as np
 
 from cpo import images
 from cpo.columns import Row
-from cpo.data.formats import coco, files, folders, parquet, row_groups, splits, tables
+from cpo.data.formats import coco, files, folders, parquet, row_groups, splits, tables, tars
 from cpo.data.formats.listings import Joined, Listing, Part
 from cpo.data.formats.source import Request, Source
 from cpo.errors import UserError, require
@@ -25,11 +25,11 @@ def read_folder(root: Path, request: Request) -> Source:
     loose = len(folder.pictures)
 
     found = [name for name in names if files.suffix(name) == ".parquet"]
-    tars = [name for name in names if files.suffix(name) == ".tar"]
+    tar_names = [name for name in names if files.suffix(name) == ".tar"]
     shards = [
         name for name in files.progress(sorted(found), "opening files") if parquet.holds_pictures(root / name, request)
     ]
-    if not shards and not tars and not loose:
+    if not shards and not tar_names and not loose:
         shards = found  # So that the message is about their columns.
     if shards and reaches(loose, (row_groups.read_metadata(root / name).num_rows for name in shards)):
         named = {root / name: splits.of_file(name) for name in shards}
@@ -37,14 +37,15 @@ def read_folder(root: Path, request: Request) -> Source:
         unused = leftovers(joined, root, names, shards)
         return parquet.as_source(joined, list(named), unused)
 
-    parts = [folders.shard(root / name, splits.of_file(name), request) for name in tars]
-    if tars and reaches(loose + 1, (part.read(None).count for part in parts)):
+    parts = [tars.shard(root / name, splits.of_file(name), request) for name in tar_names]
+    if tar_names and reaches(loose + 1, (part.read(None).count for part in parts)):
         joined = Joined(parts, request)
-        return joined.source(unused=leftovers(joined, root, names, tars))
+        return joined.source(unused=leftovers(joined, root, names, tar_names))
 
     parts, read, covered = listed_parts(root, folder, request)
-    unlisted = [index for index, picture in enumerate(folder.pictures) if not picture.name.startswith(covered)]
+    unlisted = [index for index, picture in enumerate(folder.pictures) if covered.isdisjoint(above(picture.name))]
     if unlisted:
+        folder.refuse_twins(unlisted)
         parts.append(folder.part(unlisted))
         request = replace(request, limit=None)
     if not parts:
@@ -65,7 +66,13 @@ def reaches(wanted: int, counts: Iterable[int]) -> bool:
     return False
 
 
-def listed_parts(root: Path, folder: folders.Folder, request: Request) -> tuple[list[Part], list[str], tuple[str, ...]]:
+def above(name: str) -> list[str]:
+    """The folders that hold a file, from the root down: "", "a", "a/b"."""
+    parts = name.split("/")
+    return ["/".join(parts[:depth]) for depth in range(len(parts))]
+
+
+def listed_parts(root: Path, folder: folders.Folder, request: Request) -> tuple[list[Part], list[str], set[str]]:
     """The tables or COCO files as parts; the files that they read; and the subfolders that they speak for."""
     stems = folder.stems()
     unpaired = [file for file in folder.files if file.suffix != ".json" or file.stem not in stems]
@@ -75,7 +82,7 @@ def listed_parts(root: Path, folder: folders.Folder, request: Request) -> tuple[
     cocos = coco.most_useful(list(coco_names), request)
     found = {
         name: table
-        for name in candidates
+        for name in files.progress(candidates, "opening tables")
         if root / name not in coco_names and (table := tables.if_it_lists_pictures(root / name, request))
     }
     has_labels = bool(cocos and request.condition_column([cocos[0].kind]))
@@ -88,10 +95,10 @@ def listed_parts(root: Path, folder: folders.Folder, request: Request) -> tuple[
     else:
         homes = [coco_names[one.path] for one in cocos]
         parts = [one.part(splits.of_file(name)) for one, name in zip(cocos, homes, strict=True)]
-        read = homes + [os.path.relpath(one.caption_file, root) for one in cocos]
-        holders = {os.path.dirname(picture.name) for picture in folder.pictures}
-        keeps_its_own = all(os.path.dirname(name) in holders for name in homes)
-    covered = tuple(name[: name.rfind("/") + 1] for name in homes) if keeps_its_own else ("",)
+        read = homes + [files.absolute(one.caption_file).removeprefix(folder.store.holder("")) for one in cocos]
+        holders = {posixpath.dirname(picture.name) for picture in folder.pictures}
+        keeps_its_own = all(posixpath.dirname(name) in holders for name in homes)
+    covered = set(map(posixpath.dirname, homes)) if keeps_its_own else {""}
     return [with_sidecars(part, folder, request) for part in parts], read, covered
 
 
@@ -111,21 +118,18 @@ def without_rivals(root: Path, found: dict[str, tables.Table]) -> dict[str, tabl
 
 def with_sidecars(part: Part, folder: folders.Folder, request: Request) -> Part:
     """Captions and labels that a table lacks are taken from the files that lie with its pictures."""
-    added: list[str] = []
 
     def read(limit: int | None) -> Listing:
         listing = part.read(limit)
-        paired = [column for column in folder.columns if folder.is_paired(column)]
-        for find, columns in ((request.prompt_column, paired), (request.condition_column, folder.columns)):
+        added = []
+        for find, columns in ((request.prompt_column, folder.paired), (request.condition_column, folder.columns)):
             if not find(listing.columns) and (column := find(columns)):
                 added.append(column)
         if not added or "target" in listing.columns:
-            added.clear()
             return listing
-        indices = {folder.paths(index)[0]: index for index in range(len(folder.pictures))}
 
-        def sides(path: object) -> dict[str, folders.File]:
-            found = folder.sides[indices[str(path)]] if str(path) in indices else {}
+        def sides(path: str | Path | None) -> dict[str, folders.File]:
+            found = folder.sides_by_path.get(files.absolute(str(path)), {})
             return {column: found[column] for column in added if column in found}
 
         def row(index: int) -> Row:
@@ -153,12 +157,12 @@ def with_sidecars(part: Part, folder: folders.Folder, request: Request) -> Part:
 def leftovers(joined: Joined, root: Path, names: list[str], read: Sequence[str]) -> list[str]:
     """The files that no row was read from, less those of the other splits."""
     others = set(joined.splits) - {joined.split}
-    top = os.path.abspath(root)
-    used = {os.path.join(top, name) for name in read}
+    disk = folders.Disk(root)
+    used = set(map(disk.holder, read))
     if joined.is_whole:
         listings = joined.opened.values()
         used.update(path for listing in listings for path in listing.files(np.arange(listing.count)))
-    left = [name for name in names if os.path.join(top, name) not in used]
+    left = [name for name in names if disk.holder(name) not in used]
     left = [name for name in left if splits.of_folders(name.split("/")[:-1]) not in others]
     if not joined.is_whole:  # Rows past the limit may name these.
         left = [name for name in left if files.suffix(name) not in images.SUFFIXES + folders.TEXTS]

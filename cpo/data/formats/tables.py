@@ -19,7 +19,7 @@ import numpy as np
 
 from cpo import images
 from cpo.columns import ALL_CONDITIONS, IMAGE_COLUMNS, SPLIT_COLUMNS, Cell, Row, first_of, is_empty
-from cpo.data.formats import files, splits
+from cpo.data.formats import files, paths, splits
 from cpo.data.formats.listings import Listing, Part
 from cpo.data.formats.source import Request
 from cpo.errors import UserError, require
@@ -33,7 +33,7 @@ Records: TypeAlias = Generator[tuple[int, Row], None, None]  # Rows, each with t
 
 
 class NoHeader(UserError):
-    pass
+    """A CSV file names no image column. Met in a folder, it is then just some other file."""
 
 
 def usual_spelling(column: str) -> str:
@@ -43,6 +43,8 @@ def usual_spelling(column: str) -> str:
 
 
 class Format(ABC):
+    """One way of writing rows into a text file."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -64,6 +66,8 @@ class Format(ABC):
 
 
 class JsonLines(Format):
+    """One JSON object a line."""
+
     def records(self, start: int = 0) -> Records:
         for number, (offset, line) in enumerate(self.lines(start), 1):
             if line.strip():
@@ -140,50 +144,59 @@ class Paths:
     """Where the files that a table's cells name lie: beside the table, or in the usual folders near it."""
 
     def __init__(self, table: Path, sample: list[Row], request: Request) -> None:
-        self.table, self.request = Path(os.path.abspath(table)), request
-        self.default = os.path.abspath(request.s.image_dir or table.parent)
+        self.table, self.request = Path(files.absolute(table)), request
+        self.default = paths.Home(files.absolute(request.s.image_dir or table.parent))
         columns = list(dict.fromkeys(name for row in sample for name in row))
         self.image = request.image_column(columns) or ""
         self.known = {*ALL_CONDITIONS, *request.labels, request.s.condition_column.lower(), self.image.lower()}
-        self.folders: dict[str, str] = {}
+        self.homes: dict[str, paths.Home] = {}
         for column in set(columns) - {"id", request.prompt_column(columns)}:
-            names = [row[column].replace("\\", "/") for row in sample if names_a_file(row.get(column))][:TRIED]
-            for folder in self.candidates(column) if names else []:
-                if any(os.path.exists(os.path.join(folder, name)) for name in names):
-                    self.folders[column] = folder
-                    break
+            names = [row[column] for row in sample if names_a_file(row.get(column))][:TRIED]
+            # By its bare name, a missing condition would be found as the photograph.
+            fewest_kept = 1 if column == self.image else 2
+            if names and (home := paths.find_home(names, self.candidates(column), fewest_kept)):
+                self.homes[column] = home
 
     def candidates(self, column: str) -> list[str]:
         if column == self.image and self.request.s.image_dir:
-            return [self.default]
+            return [self.default.folder]
         stem = self.table.stem
         inside = (
             ["", "images", stem, f"images/{stem}"] if column == self.image else ["", column, "conditions", "labels"]
         )
-        near = [str(folder / name) for folder in self.table.parents[:2] for name in inside]
-        return [self.default, *near]
+        near = [files.absolute(folder / name) for folder in self.table.parents[:2] for name in inside]
+        return [self.default.folder, *near]
 
     def lie_within(self) -> bool:
         """Whether the pictures are in the table's own folder."""
-        return Path(self.folders.get(self.image, self.default)).is_relative_to(self.table.parent)
+        return Path(self.homes.get(self.image, self.default).folder).is_relative_to(self.table.parent)
 
     def of(self, row: Row) -> dict[str, str]:
         """The absolute paths that a row names, by column."""
         found = {}
         for column, cell in row.items():
-            is_known = column in self.folders or column.lower() in self.known or column.startswith(("winner", "loser"))
+            is_known = column in self.homes or column.lower() in self.known or column.startswith(("winner", "loser"))
             if is_known and names_a_file(cell):
-                folder = self.folders.get(column, self.default)
-                found[column] = os.path.normpath(os.path.join(folder, cell.replace("\\", "/")))
+                found[column] = self.homes.get(column, self.default).path(cell)
         return found
 
     def resolve(self, row: Row) -> Row:
-        paths = self.of(row)
-        named = {"id": images.public_name(row[self.image])} if self.image in paths else {}
-        return named | row | {column: Path(path) for column, path in paths.items()}
+        found = self.of(row)
+        named = {"id": images.public_name(row[self.image])} if self.image in found else {}
+        return named | row | {column: Path(path) for column, path in found.items()}
+
+    def folders_of(self, picture: str) -> list[str]:
+        """Those in a picture's written path, less those that also hold the table, which say nothing of one row."""
+        folders = paths.with_slashes(picture).split("/")[:-1]
+        if not paths.is_absolute(picture):
+            return folders
+        folders = self.homes.get(self.image, self.default).path(picture).split("/")[:-1]
+        return folders[len(os.path.commonprefix([folders, self.default.folder.split("/")])) :]
 
 
 class Table:
+    """A table in any format, with its column names tidied and its cells turned into paths."""
+
     def __init__(self, path: Path, request: Request) -> None:
         self.path, self.request = path, request
         self.names: dict[str, str] = {}
@@ -217,11 +230,7 @@ class Table:
         if isinstance(cell, str) and (self.split_column == "split" or splits.canonical(cell) in splits.NAMES):
             return splits.canonical(cell)
         name = row.get(self.paths.image)
-        if not isinstance(name, str):
-            return ""
-        if os.path.isabs(name):  # Folders above the table say nothing of its rows.
-            name = os.path.relpath(name, self.paths.default)
-        return splits.of_folders(name.replace("\\", "/").split("/")[:-1])
+        return splits.of_folders(self.paths.folders_of(name)) if isinstance(name, str) else ""
 
     def read(self, limit: int | None) -> Listing:
         positions, shapes = array("q"), array("i")
@@ -263,7 +272,7 @@ class Table:
             files=named_files,
             table=self.path,
             splits=row_splits if splits.of_cells(known_splits) else (),
-            labels=[name for name in columns if name in self.paths.folders or name in ALL_CONDITIONS],
+            labels=[name for name in columns if name in self.paths.homes or name in ALL_CONDITIONS],
         )
 
     def part(self, split: str) -> Part:
@@ -271,7 +280,7 @@ class Table:
 
     def says_more_than_names(self) -> bool:
         """A list of licences or of scores does not make a table the data."""
-        has_labels = len(self.paths.folders) > 1 or ALL_CONDITIONS & set(self.columns)
+        has_labels = len(self.paths.homes) > 1 or ALL_CONDITIONS & set(self.columns)
         has_split = self.split_column or splits.in_name(self.path.name)
         return bool(has_labels or has_split or self.request.prompt_column(self.columns))
 
@@ -288,4 +297,4 @@ def if_it_lists_pictures(path: Path, request: Request) -> Table | None:
         if isinstance(error, NoHeader) or path.suffix.lower() == ".json":
             return None
         raise
-    return table if table.paths.image in table.paths.folders and table.says_more_than_names() else None
+    return table if table.paths.image in table.paths.homes and table.says_more_than_names() else None
