@@ -247,6 +247,7 @@ def shared(choice: Choice) -> Json:
         "detector": chosen.detector,
         "judge": chosen.judge,
         "adapter_resize": "nearest" if TASKS[choice.task].kind.discrete else "bicubic",
+        "colour_profiles": not is_published(choice.data or chosen.source_data),
     }
 
 
@@ -283,6 +284,7 @@ def for_training(choice: Choice) -> Json:
         "objective": choice.objective,
         "recipe": name,
         "data": data,
+        "colour_profiles": not is_published(data),
         "out": f"{chosen.runs}/{choice.objective}",
         "hold_out": hold_out.DEFAULT,
         "val_data": chosen.val_data if is_published(data) else "auto",

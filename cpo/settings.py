@@ -140,6 +140,8 @@ class DataOptions(TaskOptions):
     """The pictures of a table or COCO file, if they are not beside it."""
     caption_file: str = ""
     """COCO's caption JSON, if it is not beside the keypoints."""
+    colour_profiles: bool = True
+    """Convert photographs to sRGB by their colour profiles. Off on the paper's data, as in the authors' code."""
 
     def check(self) -> None:
         super().check()

@@ -10,10 +10,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import data, rows, run
+from helpers import data, rows, run, settings
 from PIL import Image, ImageCms
 from test_layouts import BODY_25, JOINTS, coco, openpose, photo, prompts, put, put_all, put_lines, read
 
+import cpo
 from cpo import images
 from cpo.data.formats import files, folders, paths, sources, tables
 from cpo.errors import UserError
@@ -220,7 +221,7 @@ def test_a_photographs_profile_is_applied_and_a_labels_is_not(mode):
     colour = Image.new("RGB", (64, 64), (204, 102, 51))
     for name in ("in/0.png", "in/depth/0.png"):
         colour.convert(mode).save(name, icc_profile=swapped_profile())
-    (example,) = read("in", "depth")
+    (example,) = read("in", "depth", colour_profiles=True)
     assert example.image[0, 0] == pytest.approx([51, 102, 204], abs=1)
     assert example.original.getpixel((0, 0)) == pytest.approx([51, 102, 204], abs=1)
     assert example.label[0, 0] == colour.convert("L").getpixel((0, 0))
@@ -230,8 +231,14 @@ def test_a_profile_is_applied_once_to_curated_data_and_a_damaged_one_is_ignored(
     Path("in").mkdir()
     for name, profile in (("a.webp", swapped_profile()), ("b.webp", b"damaged")):
         Image.new("RGB", (64, 64), (204, 102, 51)).save(f"in/{name}", icc_profile=profile, lossless=True)
-    a, b = read(run("curate", f"{CURATE} --task canny --data in"))
+    a, b = cpo.load(task="canny", tiny=True, data=run("curate", f"{CURATE} --task canny --data in")).examples(2)
     assert a.image[0, 0] == pytest.approx([51, 102, 204], abs=1) and b.image[0, 0].tolist() == [204, 102, 51]
+
+
+@pytest.mark.parametrize("stage", ["curate", "train", "evaluate"])
+def test_profiles_are_ignored_on_the_papers_data_only(stage):
+    put("0.png")
+    assert settings(stage, "--data in").colour_profiles and not settings(stage, "").colour_profiles
 
 
 # Paths from other machines

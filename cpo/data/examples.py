@@ -1,5 +1,6 @@
 """One row of any data, as an example for one task."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -27,6 +28,7 @@ class Example:
     image: np.ndarray
     file: Cell  # The image as it was stored.
     size: tuple[int, int] = (0, 0)  # The original's width and height.
+    to_rgb: Callable[[Image.Image], Image.Image] = images.rgb  # With or without its colour profile.
     key: int = 0  # Stands for the stored pixels.
     condition: np.ndarray | None = None
     losing_image: np.ndarray | None = None  # In DPO's pairs.
@@ -38,7 +40,7 @@ class Example:
     @property
     def original(self) -> Image.Image:
         """The whole image at its own size, also with --crop. It is decoded anew, since it may take 50 MB to keep."""
-        return images.in_srgb(images.decode(self.file))
+        return self.to_rgb(images.decode(self.file))
 
     @property
     def c(self) -> np.ndarray:
@@ -73,6 +75,7 @@ class Reader:
 
     def __init__(self, s: DataOptions, task: Task, columns: list[str], for_scoring: bool = False) -> None:
         self.s, self.task = s, task.reading(s, columns)
+        self.to_rgb = images.in_srgb if s.colour_profiles else images.rgb
         self.id = find_column(columns, ["id"])
         self.prompt = find_column(columns, PROMPT_COLUMNS, s.prompt_column)
         self.image = find_column(columns, IMAGE_COLUMNS, s.image_column)
@@ -122,9 +125,10 @@ class Reader:
             index=index,
             id=images.public_name(str(row.get(self.id or "", index))),
             prompt=self.caption(row),
-            image=self.square(images.in_srgb(stored)),
+            image=self.square(self.to_rgb(stored)),
             file=file,
             size=stored.size,
+            to_rgb=self.to_rgb,
             key=images.key(images.rgb(stored)),
         )
         if self.kind == "images":
@@ -138,5 +142,5 @@ class Reader:
         if self.kind == "triplets":
             example.losing_condition = self.drawn_condition(row.get(self.loser or ""))
         else:
-            example.losing_image = self.square(images.in_srgb(images.decode(row.get("loser_image"))))
+            example.losing_image = self.square(self.to_rgb(images.decode(row.get("loser_image"))))
         return example
