@@ -11,10 +11,12 @@ from cpo import presets, report
 from cpo.commands import cli
 from cpo.data.examples import Example
 from cpo.errors import require
-from cpo.evaluation import job
-from cpo.evaluation.job import Evaluation, Method
+from cpo.evaluation import verdict
+from cpo.evaluation.export import export
+from cpo.evaluation.job import FOLDER_RULES, Evaluation
+from cpo.evaluation.methods import Method, by_row, row_of, shift_between
 from cpo.metrics import bootstrap, scoring
-from cpo.metrics.quality import Quality
+from cpo.metrics.quality import Quality, mean_colour
 from cpo.metrics.scoring import Scores
 from cpo.runtime import runs
 from cpo.settings import EvaluationOptions, Json
@@ -49,6 +51,8 @@ def measure(method: Method, examples: list[Example], task: Task, quality: Qualit
         # Detect, and score each picture against the condition that it was asked to follow.
         control = scoring.control(task, examples, pictures)
         method.scores.add(examples, control, quality.measure(pictures, [example.prompt for example in examples]))
+        for example, picture in zip(examples, pictures, strict=True):
+            method.colours.setdefault(example.index, []).append(mean_colour(picture))
 
 
 def measure_real(real: Scores, examples: list[Example], task: Task, quality: Quality) -> None:
@@ -79,33 +83,41 @@ def mean_over_seeds(seeds: list[Resampled]) -> Resampled:
 
 
 def summarise(task: Task, methods: list[Method], real: Scores, seed: int) -> Json:
-    """One row for each label and CFG scale. The first row at each scale is that scale's baseline."""
+    """One row for each label and setting. The first row at each CFG scale is that scale's baseline."""
     prompts = len(real.control)
     weights = bootstrap.weights(prompts, seed)  # The same resamples for every method, so differences are paired.
     oracle = real.of_task(task, weights)
 
     baselines: dict[float | None, Resampled] = {}
-    rows = []
-    for seeds in job.by_label(methods):
+    groups = by_row(methods)
+    rows, rankings = [], []
+    for seeds in groups:
         each = [method.scores.of_task(task, weights) for method in seeds]
         scores = mean_over_seeds(each)
-        cfg = methods[0].cfg if seeds[0].cfg is None else seeds[0].cfg  # Another method's images have none.
-        baseline = baselines.setdefault(cfg, scores)
+        cfg = seeds[0].setting.cfg
+        baseline = baselines.setdefault(methods[0].setting.cfg if cfg is None else cfg, scores)
 
         models = [
-            method.describe(real) | compare(task, own, baseline, oracle, prompts)
+            method.describe(real, groups[0]) | compare(task, own, baseline, oracle, prompts)
             for method, own in zip(seeds, each, strict=True)
         ]
-        rows.append(report.row_of(models, compare(task, scores, baseline, oracle, prompts)))
+        row = row_of(models, compare(task, scores, baseline, oracle, prompts))
+        rows.append(row | {"colour_shift": shift_between(seeds, groups[0])})
+        rankings.append(scores[task.ranking])
+
+    # Ours: more control counts only if the images are no worse, and if no free setting gives as much.
+    for row in rows:
+        row["over_budget"] = verdict.over_budget(row, rows[0])
+    verdicts = verdict.decide(task, rows, rankings, prompts)
     oracles = {key: float(values[0]) for key, values in oracle.items()}
-    return {"oracle": oracles["score"], "oracles": oracles, "rows": rows}
+    return {"oracle": oracles["score"], "oracles": oracles, "rows": rows, "verdicts": verdicts}
 
 
 def main(s: Settings) -> Json:
     """Returns what results.json holds; with --export, the number of prompts."""
     if s.export:
-        return job.export(s)
-    with runs.start(job.RULES, s) as run, Evaluation(run, s, s.labels) as evaluation:
+        return export(s)
+    with runs.start(FOLDER_RULES, s) as run, Evaluation(run, s, s.labels) as evaluation:
         task, real = evaluation.data.task, Scores()
         for examples in evaluation.batches():
             for method in evaluation.methods:

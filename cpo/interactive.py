@@ -7,8 +7,9 @@ from PIL import Image
 
 from cpo import images, presets
 from cpo.data.dataset import Data, chunks
-from cpo.data.examples import Example, Reader, detect_conditions, usable
+from cpo.data.examples import Example, Reader, detect_conditions, with_usable_conditions
 from cpo.errors import require
+from cpo.evaluation.methods import for_backbone
 from cpo.metrics import scoring
 from cpo.models import Model
 from cpo.runtime import distributed
@@ -16,11 +17,14 @@ from cpo.settings import EvaluationOptions
 
 
 class Loaded:
+    """One ControlNet with its backbone, its task and its data, for use from Python."""
+
     def __init__(self, s: EvaluationOptions) -> None:
         require(len(s.controlnet) == 1, "Load one controlnet at a time.")
+        require(len(s.control_scale) == len(s.control_side) == 1, "Load one control_scale and control_side at a time.")
         self.s, device = s, distributed.choose_device(s)
         self.task = presets.task(s, device)
-        self.backbone = presets.backbone(s, device)
+        self.backbone = presets.backbone(for_backbone(s, s.control_scale[0], s.control_side[0]), device)
         self.model = Model(self.backbone, self.backbone.load_controlnet(presets.controlnet(s, s.controlnet[0])))
 
     @cached_property
@@ -32,8 +36,7 @@ class Loaded:
     def examples(self, count: int) -> list[Example]:
         """Of the data's first `count` rows, those with a condition to follow."""
         examples = self.data.examples(range(min(count, self.data.count)))
-        detect_conditions(self.task, examples)
-        return usable(self.task, examples)
+        return with_usable_conditions(self.task, examples)
 
     def example(self, image: Image.Image | str, prompt: str = "") -> Example:
         """A picture of your own, with the condition that the detector finds in it."""

@@ -377,6 +377,15 @@ def unused(s: Common) -> set[str]:
     return optional - {*BACKBONES[s.backbone].reads, *TASKS[s.task].kind.reads}
 
 
+def check_sides(s: ModelOptions) -> None:
+    sides = s.control_side if isinstance(s.control_side, list) else [s.control_side]  # Evaluation takes several.
+    require(
+        BACKBONES[s.backbone].has_sides or "prompted" not in sides,
+        f"--backbone {s.backbone} has no unprompted half of CFG to leave the ControlNet out of. "
+        "Leave out --control-side, and try --control-scale instead.",
+    )
+
+
 def task(s: TaskOptions, device: torch.device) -> Task:
     return TASKS[s.task].kind(s, device)
 

@@ -217,6 +217,7 @@ class TrainingOptions(Common):
 
 
 SAMPLING_FLAGS = ("sampler_steps", "negative_prompt", "control_scale", "control_side")
+GRID_FLAGS = ("cfg", "control_scale", "control_side")  # Evaluation takes several values of each.
 VALIDATION_FLAGS = ("val_limit", "val_every", "cfg", "judge", *SAMPLING_FLAGS)
 
 
@@ -235,6 +236,11 @@ class EvaluationOptions(Common):
     export: str = ""
     """Only write the conditions and prompts to this folder, for another method to use."""
     cfg: list[float]
+    """Every ControlNet is sampled at each combination of --cfg, --control-scale and --control-side."""
+    control_scale: list[float] = field(default_factory=lambda: [1.0])  # type: ignore[assignment]
+    """Multiplies the ControlNet's output when sampling."""
+    control_side: list[Side] = field(default_factory=lambda: ["both"])  # type: ignore[assignment]
+    """The halves of CFG that get the ControlNet. With `prompted`, CFG also guides towards the condition."""
     samples: int
     """Images for each prompt."""
     batch_size: int
@@ -248,13 +254,16 @@ class EvaluationOptions(Common):
         super().check()
         self.at_least(1, "samples", "batch_size")
         self.at_least(0, "cfg")
-        require(self.generated or (self.controlnet and self.cfg), "Nothing to score. Give --controlnet or --generated.")
+        require(self.generated or self.controlnet, "Nothing to score. Give --controlnet or --generated.")
+        for name in GRID_FLAGS:
+            require(getattr(self, name), f"Give {flag(name)} at least one value.")
 
     def resolved(self) -> Self:
-        return replace(self, cfg=list(dict.fromkeys(self.cfg)))
+        distinct: Json = {name: list(dict.fromkeys(getattr(self, name))) for name in GRID_FLAGS}
+        return replace(self, **distinct)
 
     def unused(self) -> set[str]:
-        sampling = {"cfg", "sampler_steps", "negative_prompt", "control_scale", "base_model", "precision", "compile"}
+        sampling = {"cfg", *SAMPLING_FLAGS, "base_model", "precision", "compile"}
         if self.export:
             return sampling | {"out", "controlnet", "generated", "labels", "judge", "clip_model", "fid_model", "seed"}
         return set() if self.controlnet else sampling

@@ -10,8 +10,9 @@ import pytest
 from helpers import ROOT, finish, lines, photographs, results, run, settings
 from PIL import Image
 
-from cpo import plots, presets, report
+from cpo import plots, presets
 from cpo.errors import UserError
+from cpo.evaluation import tables
 from cpo.miniature import FOLDER, scenes
 
 SMALL = "--tiny --sampler-steps 3 --data scenes-7:test"
@@ -45,8 +46,8 @@ def test_the_papers_own_protocol_has_no_departures():
     protocol = settings("evaluate", "--task hed").values() | {"bad_rows": [], "prompts": 100, "left_out_as_seen": 0}
     paper = presets.paper_protocol("hed")
     assert (paper["samples"], paper["sampler_steps"], paper["resolution"]) == (4, 20, 512)
-    assert report.departures(protocol, paper) == []
-    assert "subset" in report.departures(protocol | {"limit": 100}, paper)[0]
+    assert tables.departures(protocol, paper) == []
+    assert "subset" in tables.departures(protocol | {"limit": 100}, paper)[0]
 
 
 def test_captions_stay_text_in_plots():

@@ -41,13 +41,19 @@ def test_it_continues_with_validation_too():
     assert Path("training/best/controlnet/config.json").exists()
 
 
-def test_evaluation_reuses_its_images(monkeypatch):
+def test_evaluation_continues_and_keeps_the_old_images():
     (before,) = results("evaluation")["rows"]
-    with monkeypatch.context() as patch:
-        patch.setattr("cpo.models.Model.generate", lambda *_, **__: pytest.fail("generated again"))
-        (after,) = results(run("evaluate", f"{SHARED} --data photos --limit 3", "evaluation"))["rows"]
+    old = {path: path.read_bytes() for path in Path("evaluation").glob("images/*/*.png")}
+    (after,) = results(run("evaluate", f"{SHARED} --data photos --limit 3", "evaluation"))["rows"]
     assert [after["score"], after["fid"]] == pytest.approx([before["score"], before["fid"]], rel=1e-4)
     assert results(run("evaluate", f"{SHARED} --data photos --limit 5", "evaluation"))["rows"][0]["images"] == 5
+    assert len(old) == 3 and all(path.read_bytes() == content for path, content in old.items())
+
+
+def test_evaluation_never_scores_old_images_against_replaced_pictures(capsys):
+    shutil.copy("photos/10.jpg", "photos/02.jpg")
+    used, new = (results(run("evaluate", f"{SHARED} --data photos --limit 3", out)) for out in ("evaluation", "new"))
+    assert used["rows"] == new["rows"] and capsys.readouterr().out.count("from an earlier release") == 1
 
 
 def test_images_made_for_an_export_are_scored():

@@ -6,7 +6,7 @@ from helpers import data
 
 import evaluate
 from cpo import report
-from cpo.evaluation.job import Method
+from cpo.evaluation.methods import Method, Setting
 from cpo.metrics import bootstrap
 from cpo.metrics.scoring import Scores
 
@@ -15,7 +15,8 @@ def summary(task, real, *methods):
     def scores(statistics):
         return Scores({index: [one] for index, one in enumerate(statistics)})
 
-    named = [Method(str(i), str(i), 7.5, None, scores(one)) for i, one in enumerate(methods)]
+    grey = {0: [np.array([50.0, 0, 0])]}
+    named = [Method(str(i), str(i), Setting(7.5), None, scores(one), grey) for i, one in enumerate(methods)]
     return evaluate.summarise(data("scenes:test", task).task, named, scores(real), 0)["rows"]
 
 

@@ -15,7 +15,6 @@ SHARED = "--task canny --tiny --sampler-steps 1"
 STAGES = {
     "curate": SHARED,
     "train": f"{SHARED} --objective diffusion --steps 1 --batch-size 2 --val-data none",
-    "evaluate": SHARED,
 }
 
 

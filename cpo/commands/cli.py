@@ -17,7 +17,7 @@ import torch
 import tyro
 
 from cpo.errors import Stopped, UserError, require
-from cpo.presets import Choice
+from cpo.presets import Choice, check_sides
 from cpo.runtime import signals
 from cpo.settings import Common, Json, flag
 
@@ -67,6 +67,7 @@ class Stage(Generic[S, R]):
         s = replace(s, given=frozenset(given))
         s.check_types()
         s.check()
+        check_sides(s)
         s = s.resolved()
         idle = sorted(s.given & s.unused())
         if idle and int(os.environ.get("RANK", 0)) == 0:

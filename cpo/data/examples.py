@@ -70,6 +70,12 @@ def usable(task: Task, examples: list[Example]) -> list[Example]:
     return [example for example in examples if task.usable(example.label, example.target)]
 
 
+def with_usable_conditions(task: Task, examples: list[Example], again: bool = False) -> list[Example]:
+    """Detect the conditions, then keep the examples whose condition holds something to follow."""
+    detect_conditions(task, examples, again)
+    return [example for example in examples if task.usable(example.label, example.target)]
+
+
 class Reader:
     """Finds the columns that matter in a data set, and makes examples of its rows."""
 

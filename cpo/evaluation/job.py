@@ -1,66 +1,34 @@
 """All that happens around evaluate.py's method: loading, leaving out seen pictures, and writing the results."""
 
-import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from PIL import Image
-
-from cpo import images, plots, presets, report
+from cpo import plots, presets
 from cpo.data import inputs
-from cpo.data.examples import Example, detect_conditions, usable
+from cpo.data.examples import Example, detect_conditions, with_usable_conditions
 from cpo.errors import UserError, require
-from cpo.evaluation import generated
+from cpo.evaluation import figures, generated, names, tables, verdict
+from cpo.evaluation.methods import Method, Setting, by_row, load_controlnets
 from cpo.metrics.quality import Quality
 from cpo.metrics.scoring import Scores
-from cpo.models import Model
-from cpo.runtime import hub, runs, seen
+from cpo.runtime import runs, seen
 from cpo.runtime.runs import Run
 from cpo.runtime.writing import write, write_json
 from cpo.settings import EvaluationOptions, Json
 
 SHOWN = 4  # Examples of each kind in samples.png.
+MOST_COLUMNS = 4  # With more rows in the table, samples.png shows only each model's first and best.
 LIBRARIES = ("torch", "diffusers", "transformers", "kornia", "torchmetrics", "pycocotools", "datasets", "pillow")
-RULES = runs.Rules(
-    "evaluate",
-    work=("images/*/*.png", "results.json"),
-    free=("controlnet", "generated", "labels", "cfg", "batch_size", "judge", "clip_model", "fid_model"),
-    grows=("limit", "samples"),
-)
-EXPORT_RULES = runs.Rules("export", work=("prompts.jsonl",), free=("batch_size",), grows=("limit", "samples"))
-
-
-@dataclass
-class Method:
-    """One model at one CFG scale, or one folder of another method's images."""
-
-    name: str
-    label: str
-    cfg: float | None
-    pictures: generated.Pictures
-    scores: Scores = field(default_factory=Scores)
-
-    def describe(self, real: Scores) -> Json:
-        count = sum(map(len, self.scores.control.values()))
-        row = {"controlnet": self.name, "label": self.label, "cfg": self.cfg, "images": count}
-        return row | {"fid": self.scores.fid(real), "clip": self.scores.clip_score()}
-
-
-def by_label(methods: list[Method]) -> list[list[Method]]:
-    groups: dict[tuple[str, float | None], list[Method]] = {}
-    for method in methods:
-        group = groups.setdefault((method.label, method.cfg), [])
-        if all(method.name != other.name for other in group):  # A model named twice is not two seeds.
-            group.append(method)
-    return list(groups.values())
+# No work in the folder ties a later command to an earlier one's settings, since images are found by their inputs.
+FOLDER_RULES = runs.Rules("evaluate", work=())
 
 
 class Evaluation(ExitStack):
+    """The data, the metrics and the methods of one command. Leaving it waits for the images to be written."""
+
     def __init__(self, run: Run, s: EvaluationOptions, labels: list[str]) -> None:
         super().__init__()
         self.run, self.s, self.world = run, s, run.world
@@ -68,64 +36,54 @@ class Evaluation(ExitStack):
         self.data.task.model(self.data.task.judge)
         self.quality = Quality(s.fid_model, s.clip_model, run.world.device, s.resolution)
         self.seen = seen.Seen()
+        for name in s.controlnet:
+            self.seen |= seen.by(presets.controlnet(s, name))
         self.seen_rows: dict[int, str] = {}
         self.on_purpose = self.data.name.split.startswith("train") and not self.data.name.held_out
-        self.protocol: Json = {}
 
         labels = labels or [*s.controlnet, *s.generated]
-        self.methods = self.load_controlnets(labels) if s.controlnet else []
+        self.methods: list[Method] = []
+        self.protocol: Json = {}
+        if s.controlnet:
+            writers = self.enter_context(ThreadPoolExecutor(4))
+            self.methods, self.protocol = load_controlnets(run, s, labels, self.data.count, writers)
         for folder, label in zip(s.generated, labels[len(s.controlnet) :], strict=True):
-            self.methods.append(Method(folder, label, None, generated.Supplied(Path(folder), self.data.task)))
-        run.inputs = {name: run.saved[name] for name in run.saved if name.endswith(("_stamp", "_sha256"))} | run.inputs
+            pictures = generated.SuppliedImages(Path(folder), self.data.task)
+            self.methods.append(Method(folder, label, Setting(), pictures))
+        if s.controlnet and any(run.folder.glob("images/*-cfg*")):
+            self.world.say(
+                f"{run.folder / 'images'} has images from an earlier release, in the folders whose names begin with a "
+                "hash. Nothing shows what they were made from, so they are kept but not used. You may delete them."
+            )
         run.record()
 
-    def load_controlnets(self, labels: list[str]) -> list[Method]:
-        s, world = self.s, self.world
-        locations = {name: presets.controlnet(s, name) for name in s.controlnet}
-        hashes = {name: hub.sha256(location) for name, location in locations.items()}
-        for location in locations.values():
-            self.seen |= seen.by(location)
-        backbone = presets.backbone(s, world.device)
-        base_hashes = world.on_first(backbone.sha256)
-        self.run.tie(base_model_sha256=base_hashes, **inputs.of_models(s, backbone))
-        models = {name: Model(backbone, backbone.load_controlnet(location)) for name, location in locations.items()}
-        count = self.data.count * s.samples * len(models) * len(s.cfg) / world.size
-        backbone.compile_for_sampling([model.net for model in models.values()], count, s.batch_size)
-
-        dtype = str(backbone.dtype).removeprefix("torch.")
-        described = {name: {"location": locations[name], "sha256": hashes[name]} for name in locations}
-        self.protocol = {"controlnets": described, "sampler": backbone.sampler, "dtype": dtype}
-
-        pool = self.enter_context(ThreadPoolExecutor(4))
-        folders: dict[Path, generated.Kept] = {}  # Two names for the same weights share one writer.
-        drawing = "-stored" if self.data.reader.drawn else ""  # Format 1 redrew every condition.
-        methods = []
-        for cfg in s.cfg:
-            for name, label in zip(s.controlnet, labels, strict=False):
-                # Filed by the weights' hash, so that retrained weights get new images.
-                folder = self.run.folder / "images" / f"{hashes[name][:12]}-cfg{cfg:g}-{dtype}{drawing}"
-                kept = generated.Kept(folder, partial(models[name].generate, cfg=cfg), pool)
-                methods.append(Method(name, label, cfg, folders.setdefault(folder, kept)))
-        return methods
-
     def batches(self) -> Iterator[list[Example]]:
-        """This process's examples that have a condition to follow, and that no model has seen."""
-        task, groups = self.data.task, self.world.share(self.data.groups(self.s.batch_size))
+        """This rank's examples that have a condition to follow, and that no model has seen.
+
+        A batch that lost rows is filled from the next, since a compiled sampler takes as long for any batch.
+        """
+        size = self.s.batch_size
+        groups = self.world.share(self.data.groups(size))
+        waiting: list[Example] = []
         with self.world.progress("evaluating", len(groups)) as bar:
             for examples in self.data.batches(groups):
                 self.seen_rows |= {example.index: example.id for example in examples if example.key in self.seen}
                 if not self.on_purpose:
                     examples = [example for example in examples if example.key not in self.seen]
-                detect_conditions(task, examples)
-                if examples := usable(task, examples):
-                    yield examples
+                waiting += with_usable_conditions(self.data.task, examples)
+                if len(waiting) >= size:
+                    yield waiting[:size]
+                    waiting = waiting[size:]
                 bar.update()
+            if waiting:
+                yield waiting
 
     def gather(self, real: Scores) -> Scores:
-        """Give every process all the scores."""
+        """Give every rank all the scores."""
         for method in self.methods:
             method.pictures.flush()
             method.scores = method.scores.gathered(self.world)
+            method.colours = self.world.merge(method.colours)
         real = real.gathered(self.world)
         self.data.bad, self.seen_rows = self.world.merge(self.data.bad), self.world.merge(self.seen_rows)
         if self.seen_rows and not real.control:
@@ -162,18 +120,21 @@ class Evaluation(ExitStack):
         return self.run.settings | self.protocol | counts | judging | task.protocol() | machine
 
     def report(self, summary: Json) -> Json:
-        out, results = self.run.folder, {"protocol": self.full_protocol()} | summary
+        task, out = self.data.task, self.run.folder
+        results = {"protocol": self.full_protocol()} | summary
+        results["conclusion"] = verdict.conclusion(task, results)
+        paper = presets.paper_protocol(self.s.task) if presets.is_published(self.s.data) else {}
         write_json(out / "results.json", results)
-        paper = presets.paper_protocol(self.s.task)
-        write(out / "results.md", report.markdown(results, paper, self.data.task.caveats()))
-        write(out / "results.csv", report.as_csv(results))
-        plots.save_curves(results, out)
-        self.draw_samples(out / "samples.png")
-        print("\n\n".join([report.table(results), *report.notes(results["protocol"])]))
-        print(f"\nReport: {out / 'results.md'}\nPicture: {out / 'samples.png'}")
+        write(out / "results.md", tables.markdown(task, results, paper))
+        write(out / "results.csv", tables.as_csv(results))
+        figures.save(task, results, out)
+        self.draw_samples(results, out / "samples.png")
+        drawn = [str(out / name) for name in ("samples.png", "tradeoff.png", "cfg.png") if (out / name).exists()]
+        files = f"Report: {out / 'results.md'}\nPictures: {', '.join(drawn)}"
+        print(tables.table(results), *tables.notes(results["protocol"]), files, *results["conclusion"], sep="\n\n")
         return results
 
-    def draw_samples(self, path: Path) -> None:
+    def draw_samples(self, results: Json, path: Path) -> None:
         """The first examples, and those that the first method follows worst, with what each method missed."""
         task = self.data.task
         scores = self.methods[0].scores.by_example(task)
@@ -184,32 +145,21 @@ class Evaluation(ExitStack):
 
         titles = ["real image", "condition"]
         columns = [[example.image for example in examples], [example.c for example in examples]]
-        for method, *_ in by_label(self.methods):
-            pictures = method.pictures(examples, 0)
+        shown, rows = names.of_models(results), by_row(self.methods)
+        for i in rows_to_show(results):
+            row, pictures = results["rows"][i], rows[i][0].pictures(examples, 0)
             found = task.detect(pictures, task.judge)
             misses = [task.misses(example.target, label) for example, label in zip(examples, found, strict=True)]
-            titles += [report.label(method.label, method.cfg), "missed (red)"]
+            titles += [f"{shown[row['label']]}\n{names.of_setting(row)}", "missed (red)"]
             columns += [pictures, misses]
         captions = [f"First model’s worst: {e.prompt}" if e.index in worst else e.prompt for e in examples]
         plots.save(plots.grid(list(zip(*columns, strict=True)), titles, captions), path)
 
 
-def export(s: EvaluationOptions) -> Json:
-    """conditions/NNNNNN.png and prompts.jsonl, which names the files that --generated expects."""
-    s = replace(s, out=s.export)
-    with runs.start(EXPORT_RULES, s) as run:
-        data = inputs.open_images(run, s, presets.task(s, run.world.device), "Exporting", "validation")
-        run.record()
-        lines = {}
-        for examples in data.batches(run.world.share(data.groups(s.batch_size))):
-            detect_conditions(data.task, examples)
-            for example in usable(data.task, examples):
-                condition = f"conditions/{example.index:06}.png"
-                write(run.folder / condition, images.png(Image.fromarray(example.c)))
-                outputs = [f"{generated.exported_stem(example, sample)}.png" for sample in range(s.samples)]
-                row = {"id": example.id, "prompt": example.prompt, "condition": condition, "outputs": outputs}
-                lines[example.index] = json.dumps(row) + "\n"
-        lines = run.world.merge(lines)
-        run.world.on_first(lambda: write(run.folder / "prompts.jsonl", "".join(lines.values())))
-        run.world.say(f"Wrote {len(lines):,} conditions and prompts to {run.folder}.")
-        return {"prompts": len(lines)}
+def rows_to_show(results: Json) -> list[int]:
+    """All rows if they are few, else each model's first and its best."""
+    labels = [row["label"] for row in results["rows"]]
+    if len(labels) <= MOST_COLUMNS:
+        return list(range(len(labels)))
+    chosen = [i for one in results["verdicts"] for i in (labels.index(one["label"]), one["row"])]
+    return list(dict.fromkeys(chosen))
