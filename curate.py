@@ -4,9 +4,9 @@ python curate.py --task pose
 torchrun --nproc_per_node=8 curate.py --task canny --data my_photos
 """
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -19,8 +19,8 @@ from cpo.commands import cli, hints
 from cpo.curation import job
 from cpo.curation.image_reward import ImageReward
 from cpo.curation.job import Counts, Curated
-from cpo.data import held_out_data, inputs
-from cpo.data.dataset import Data
+from cpo.data import inputs
+from cpo.data.dataset import Data, chunks
 from cpo.data.examples import Example, detect_conditions, usable
 from cpo.data.formats.shards import Columns
 from cpo.errors import require
@@ -40,11 +40,11 @@ class Settings(Common):
     """G in the paper. Also: start, plain, released."""
     cfg: float
     batch_size: int
-    """Images sampled at once, on one process."""
+    """Images sampled at once, on one rank."""
     shard_size: int
-    """Source rows a Parquet file. Processes take files in turn."""
+    """Source rows in each Parquet file. The ranks take the files in turn."""
     hold_out: float
-    """The share of your data that is kept for validation, if it has no such split. 0 for none."""
+    """The share of your data that is kept for validation and scoring, if it has no validation split. 0 for none."""
     candidates: int = 20
     """DPO: images generated for each prompt."""
     quality_model: str
@@ -70,6 +70,8 @@ class Settings(Common):
 
 
 class Models(NamedTuple):
+    """The frozen networks that make the pairs."""
+
     generator: Model  # G
     task: Task  # task.detect is R.
     quality: ImageReward | None
@@ -155,6 +157,8 @@ def row(example: Example, **cells: object) -> Row:
 
 
 class Method(NamedTuple):
+    """A way to make pairs: its function, its columns, and the counts and flags that are its own."""
+
     make: Callable[[Models, Settings, list[Example], Counts], list[Row]]
     generations: int  # For one pair, by default.
     stored: Columns
@@ -205,20 +209,41 @@ def next_command(s: Settings) -> str:
     return hints.command("train", s, flags, ("controlnet", "cfg"))
 
 
-RULES = runs.Rules("curate", ("*.parquet",), free=("batch_size", "route_to_source", "held_out"), grows=("limit",))
+RULES = runs.Rules("curate", ("*.parquet",), free=("batch_size", *inputs.DATA_NAMES), grows=("limit",))
+
+
+def fill_shards(run: runs.Run, s: Settings, models: Models, data: Data) -> None:
+    """The loop. Each shard holds the pairs of one stretch of rows, and the ranks take the shards in turn."""
+    method = METHODS[s.objective]
+    stretches = list(enumerate(chunks(range(data.count), s.shard_size)))
+    ours = stretches[run.world.rank :: run.world.size]
+    preview = job.Preview(run, method.previewed)
+
+    with run.world.progress("curating", sum(len(stretch) for _, stretch in ours)) as bar:
+        for number, stretch in ours:
+            with job.open_shard(run, number, method.stored) as shard:
+                bar.update(shard.done)
+                batches = chunks(stretch[shard.done :], s.batch_size)  # An earlier run may have done some.
+                for batch, examples in zip(batches, data.batches(batches), strict=True):
+                    counts = Counter(examples=len(batch), bad_rows=len(batch) - len(examples))
+                    pairs = method.make(models, s, examples, counts)
+                    shard.add(pairs, counts)
+                    preview.add(pairs)
+                    bar.update(len(batch))
 
 
 def main(s: Settings) -> Curated:
     method = METHODS[s.objective]
     with runs.start(RULES, s) as run:
+        job.hide_folders(run, s)
         data = inputs.open_images(run, s, presets.task(s, run.world.device), "Curating", "train", s.hold_out)
-        run.tie(**held_out_data.held_out_note(data, run.folder))
-        make = partial(method.make, load_models(s, data, run), s)
+        models = load_models(s, data, run)
         run.record()
 
-        preview = job.Preview(run, method.previewed)
-        job.fill_shards(run, data, make, method.stored, preview, s.shard_size, s.batch_size)
-        curated = run.world.on_first(lambda: job.report(run.folder, data.task, method.stored, method.counted))
+        fill_shards(run, s, models, data)
+
+        run.world.gather(None)  # Waits for every rank.
+        curated = run.world.on_first(lambda: job.finish(run.folder, data, method.stored, method.counted))
         run.world.say(f"Next: {next_command(s)}")
         return curated
 

@@ -15,6 +15,7 @@ from cpo import batches, images, plots, presets, variance_report
 from cpo.batches import Batch, MicroBatch
 from cpo.data.dataset import Data, chunks
 from cpo.data.examples import Example, detect_conditions
+from cpo.data.formats import origin
 from cpo.errors import require
 from cpo.metrics import bootstrap
 from cpo.miniature import scenes
@@ -101,8 +102,7 @@ class Bench:
         limit = self.s.limit and 4 * self.s.limit  # DPO's filter drops about half the prompts, so look further.
         data = Data(replace(self.s, data=name, limit=limit), self.task, "train")
         require(data.kind == kind, f"{name} holds {data.kind}, not {kind}. Check --cpo-data and --dpo-data.")
-        curated_for = data.source.origin.get("task", self.s.task)
-        require(curated_for == self.s.task, f"{name} was curated for --task {curated_for}. Give that task.")
+        origin.check(name, data.source.origin, self.s)
         return {example.id: example for example in data.examples(range(data.count))}
 
     def draws(self, examples: list[Example], count: int, size: int) -> Iterator[Batch]:

@@ -94,7 +94,7 @@ def test_raising_the_limit_continues(monkeypatch):
     flags = f"{SMALL} --data scenes-9:train --shard-size 4"
     before = rows(run("curate", f"{flags} --limit 3"))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("cpo.curation.job.fill_shards", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr("curate.fill_shards", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         run("curate", flags)
     with pytest.raises(UserError, match="unfinished"):
         data("out", "pose")

@@ -1,17 +1,27 @@
-"""A model is never scored on a picture that it trained on."""
+"""Pictures are held out by what they are, and a model is never scored on one that trained or chose it."""
 
+import csv
+import io
+import json
+import os
 import shutil
 from pathlib import Path
 
+import imagehash
 import numpy as np
 import pytest
-from helpers import data, follow, lines, photographs, results, rows, run
+from helpers import data, follow, lines, photographs, results, rows, run, settings
+from PIL import Image, ImageEnhance, ImageOps
 
-from cpo.data import hold_out
+from cpo.data import held_out_data, hold_out
 from cpo.errors import UserError
+from cpo.miniature import scenes
+from cpo.runtime import seen
 
-SHARED = "--task canny --tiny --sampler-steps 2"
-SHORT = "--steps 2 --batch-size 2"
+SHARED = "--task canny --tiny --sampler-steps 1"
+SHORT = "--steps 2 --batch-size 2 --val-limit 4"
+PLAIN = f"{SHARED} {SHORT} --objective diffusion"
+QUARTER = "--hold-out 0.25"
 
 
 def ids(source, **options):
@@ -19,98 +29,330 @@ def ids(source, **options):
     return [opened.parse(index).id for index in range(opened.count)]
 
 
+def numbers(names):
+    """Which scenes these files show."""
+    return {int(name.split("/")[-1][:3]) for name in names}
+
+
 def next_command(capsys):
     return capsys.readouterr().out.splitlines()[-1]
 
 
-@pytest.mark.parametrize("share", [0.1, 0.15, 0.5])
-def test_the_share_is_exact_and_does_not_move_with_the_count(share):
-    large = hold_out.mask(1000, share)
-    assert large.sum() == 1000 * share
-    assert np.array_equal(hold_out.mask(137, share), large[:137])
-    for limit in (1, 7, 60):
-        for side in (False, True):
-            assert (hold_out.mask(hold_out.rows_needed(limit, share, side), share) == side).sum() >= limit
+def scored(command):
+    protocol = follow(f"{command} --cfg 2 --control-scale 1 --control-side both --fid-model none")["protocol"]
+    return protocol["data"], protocol["prompts"], protocol["left_out_as_seen"]
 
 
-def test_the_two_sides_part_the_data():
-    photographs("photos", range(30))
+def compressed(picture):
+    buffer = io.BytesIO()
+    picture.save(buffer, "JPEG", quality=60)
+    return Image.open(buffer)
+
+
+EDITS = {
+    "-bright": lambda picture: ImageEnhance.Brightness(picture).enhance(1.3),
+    "-mirrored": ImageOps.mirror,
+    "-saved": compressed,
+    "-resized": lambda picture: picture.resize((100, 80)),
+}
+
+
+def augment(folder, edits=EDITS):
+    for path in list(Path(folder).glob("???.png")):
+        for suffix, edit in edits.items():
+            edit(Image.open(path)).save(path.with_stem(path.stem + suffix))
+
+
+def validation_of(flags):
+    s = settings("train", f"{SHARED} --objective diffusion {flags} --out out")
+    opened = data(s.data, share=s.hold_out)
+    validation = held_out_data.for_validation(s, opened)
+    chosen = [validation.parse(index).id for index in range(validation.count)] if validation else None
+    return chosen, held_out_data.for_scoring(s, opened)
+
+
+# The line between the two sides
+
+
+def test_the_two_sides_part_the_data_at_about_the_share():
+    photographs("photos", range(400), captions=False)
     kept, held = ids("photos", share=0.1), ids("photos:held-out")
-    assert len(held) == 3 and sorted(kept + held) == ids("photos")
-    assert ids("photos", share=0.1, limit=12) == kept[:12] and ids("photos:held-out", limit=2) == held[:2]
-    assert len(ids("photos:held-out-0.2")) == 6
+    assert sorted(kept + held) == ids("photos")
+    assert abs(len(held) - 40) <= 3 * (400 * 0.1 * 0.9) ** 0.5
+    assert ids("photos", share=0.1, limit=12) == kept[:12] and ids("photos:held-out", limit=20) == held[:20]
+    assert set(held) < set(ids("photos:held-out-0.2"))
+
+
+def test_adding_removing_and_renaming_moves_no_other_picture():
+    held = numbers(ids(photographs("all", range(90)) + ":held-out-0.25"))
+    for seed in range(4):
+        chosen = np.random.default_rng(seed).permutation(90)[:50].tolist()
+        Path(f"some-{seed}").mkdir()
+        for place, number in enumerate(chosen):
+            shutil.copy(f"all/{number:03}.png", f"some-{seed}/{place:03}.png")
+        assert {chosen[place] for place in numbers(ids(f"some-{seed}:held-out-0.25"))} == held & set(chosen)
+
+
+@pytest.mark.parametrize("limit", [None, 100])
+def test_edited_copies_stay_with_their_picture(limit):
+    augment(photographs("photos", range(40), captions=False))
+    kept, held = ids("photos", share=0.25, limit=limit), ids("photos:held-out-0.25", limit=limit)
+    assert len(held) == 5 * len(numbers(held)) > 0 and not numbers(held) & numbers(kept)
+
+
+def test_brightened_and_mirrored_copies_move_nothing_whatever_their_names():
+    held = numbers(ids(photographs("photos", range(80), captions=False) + ":held-out-0.25"))
+    augment("photos", {suffix: EDITS[suffix] for suffix in ("-bright", "-mirrored")})  # They sort first.
+    assert numbers(ids("photos:held-out-0.25")) == held
+
+
+def test_real_photographs_and_their_copies(real):
+    Path("photos").mkdir()
+    for number, path in enumerate(sorted((real / "photos").rglob("*.jpg"))[:40]):
+        Image.open(path).convert("RGB").reduce(2).save(f"photos/{number:03}.png", compress_level=1)
+    augment("photos")
+    opened = data("photos")
+    twin, _ = hold_out.pictures(opened.source, "image", opened.rows, "darkest")
+    shown = {(int(opened.row(row)["id"][:3]), group) for row, group in enumerate(twin)}
+    assert len(shown) == len(set(twin)) == 40
+
+
+def test_the_hash_is_imagehashs():
+    opened = data(photographs("photos", [0]))
+    bits = np.unpackbits(hold_out.look(opened.source, "image", 0).hashes[0].view(np.uint8))
+    np.testing.assert_array_equal(bits, imagehash.phash(Image.open("photos/000.png"), 16).hash.ravel())
+
+
+def test_pictures_are_hashed_once_and_with_a_limit_only_the_first(monkeypatch):
+    Path("photos").mkdir()
+    for number in range(150):  # Files of one size, so that only their names and times tell them apart.
+        scenes.scene("tuning", number)["image"].save(f"photos/{number:03}.bmp")
+    looked, look = [], hold_out.look
+    monkeypatch.setattr(hold_out, "look", lambda *arguments: looked.append(1) or look(*arguments))
+    assert data("photos", share=0.1, limit=9).count == 9 and len(looked) == 40
+    held = ids("photos:held-out")
+    assert data("photos", share=0.2).count < 150 and len(looked) == 40 + 150
+    os.rename(f"photos/{held[0]}", "photos/last.bmp")
+    assert ids("photos:held-out") == [*held[1:], "last.bmp"]
+
+
+def test_a_broken_file_is_never_held_out():
+    held = ids(photographs("photos", range(30)) + ":held-out-0.5")
+    Path("photos/000a.png").write_bytes(b"broken")
+    assert ids("photos:held-out-0.5") == held
+
+
+def test_format_2_held_out_one_row_of_each_block():
+    assert np.flatnonzero(hold_out.by_row(24, 0.25)).tolist() == [2, 5, 8, 12, 19, 23]
+
+
+# Who gets the held-out pictures
+
+
+def test_validation_takes_half_of_them_and_no_more_than_its_limit():
+    held = ids(photographs("photos", range(60)) + ":held-out-0.25")
+    chosen, scoring = validation_of(f"--data photos {QUARTER}")
+    assert len(chosen) == len(held) // 2 and set(chosen) < set(held)
+    assert scoring == {"data": "photos:held-out-0.25"}
+    assert len(validation_of(f"--data photos {QUARTER} --val-limit 3")[0]) == 3
+
+
+def test_a_validation_split_is_halved_unless_there_is_a_test_split():
+    photographs("photos/train", range(30)), photographs("photos/val", range(30, 37))
+    assert len(ids("photos", share=0.1)) == 30
+    chosen, scoring = validation_of("--data photos")
+    assert (len(chosen), scoring) == (3, {"data": "photos:validation"})
+    photographs("photos/test", range(40, 42))
+    chosen, scoring = validation_of("--data photos")
+    assert (len(chosen), scoring) == (7, {"data": "photos:test"})
+
+
+def test_a_handful_gives_up_none():
+    assert len(rows(run("curate", f"{SHARED} --data {photographs('photos', range(19))}"))) == 19
+    assert validation_of("--data photos") == validation_of("--data out") == (None, None)
+    with pytest.raises(UserError, match="carries no held-out pictures"):
+        data("out:held-out")
 
 
 def test_from_a_folder_to_an_honest_score(capsys):
     Path("my.py").write_text("")
-    flags = "--detector kornia:0.15,0.3 --judge kornia:0.15,0.3 --resolution 32 --plugin my.py"
-    trained_on = {
-        row["id"] for row in rows(run("curate", f"{SHARED} {flags} --data {photographs('a b', range(30))!r}"))
-    }
-    assert trained_on == set(ids("a b")) - set(ids("a b:held-out"))
+    flags = f"--detector kornia:0.15,0.3 --judge kornia:0.15,0.3 --resolution 32 --plugin my.py {QUARTER}"
+    held = ids(photographs("a b", range(30)) + ":held-out-0.25")
+    trained_on = {row["id"] for row in rows(run("curate", f"{SHARED} {flags} --data 'a b'"))}
+    assert trained_on == set(ids("a b")) - set(held) and ids("out:held-out") == held
 
-    trained = follow(f"{next_command(capsys)} {SHORT}")
-    assert (trained.validation[0]["data"], trained.validation[0]["prompts"]) == ("a b:held-out", 3)
-    protocol = follow(next_command(capsys))["protocol"]
-    assert (protocol["prompts"], protocol["resolution"], protocol["judge"]) == (3, 32, "kornia:0.15,0.3")
+    trained, half = follow(f"{next_command(capsys)} {SHORT}"), len(held) // 2
+    assert (trained.validation[0]["data"], trained.validation[0]["prompts"]) == ("out:held-out", half)
+    assert scored(next_command(capsys)) == ("out:held-out", len(held) - half, half)
 
     shutil.copytree("a b", "copy")
     scoring = f"{SHARED} --data copy --controlnet start {trained.controlnet}"
     protocol = results(run("evaluate", scoring, "scores"))["protocol"]
-    assert (protocol["prompts"], protocol["left_out_as_seen"]) == (3, 27)
-    assert "Left out 27 rows" in capsys.readouterr().out
-    with pytest.raises(UserError, match="All 30 .*trained or chosen on.*copy:train"):
-        run("evaluate", f"{scoring} {trained.best}", "with-best")
+    assert (protocol["prompts"], protocol["left_out_as_seen"]) == (len(held) - half, len(trained_on) + half)
     protocol = results(run("evaluate", scoring.replace("copy", "copy:train"), "on-purpose"))["protocol"]
-    assert (protocol["prompts"], protocol["scored_though_seen"]) == (30, 27)
+    assert (protocol["prompts"], protocol["scored_though_seen"]) == (30, len(trained_on) + half)
+    with pytest.raises(UserError, match="trained or chosen on"):
+        run("evaluate", scoring.replace("copy", photographs("few", sorted(numbers(trained_on))[:3])), "none")
+
+
+def test_five_captions_a_picture(capsys):
+    held = ids(photographs("photos", range(16), captions=False) + ":held-out-0.25")
+    with open("table.csv", "w", newline="") as file:
+        captioned = [(f"photos/{number:03}.png", f"caption {n}") for n in range(5) for number in range(16)]
+        csv.writer(file).writerows([("image", "caption"), *captioned])
+    assert len(rows(run("curate", f"{SHARED} --data table.csv {QUARTER}"))) == 5 * (16 - len(held))
+    half = len(held) // 2
+    assert follow(f"{next_command(capsys)} {SHORT}").validation[0]["prompts"] == half
+    assert scored(next_command(capsys)) == ("out:held-out", 5 * (len(held) - half), 5 * half)
+
+
+def test_copies_of_a_picture_that_chose_the_model_do_not_score_it(capsys):
+    augment(photographs("photos", range(16), captions=False))
+    held = numbers(ids("photos:held-out-0.25"))
+    half = len(held) // 2
+    assert lines(run("train", f"{PLAIN} --data photos {QUARTER}") / "validation.jsonl")[0]["prompts"] == half
+    assert scored(next_command(capsys)) == ("photos:held-out-0.25", 5 * (len(held) - half), 5 * half)
+
+
+def test_a_third_is_named_exactly(capsys):
+    run("train", f"{PLAIN} --data {photographs('photos', range(20))} --hold-out {1 / 3!r}")
+    name, prompts, left_out = scored(next_command(capsys))
+    assert hold_out.parse(name).held_out == 1 / 3 and prompts + left_out == 20 - len(ids("photos", share=1 / 3))
+
+
+def test_the_training_folder_as_validation_data():
+    held = ids(photographs("photos", range(20)) + ":held-out-0.25")
+    assert len(validation_of(f"--data photos {QUARTER} --val-data photos/")[0]) == len(held) // 2
+    shutil.copytree("photos", "copy")
+    with pytest.raises(UserError, match="Every row of the validation data.*is trained on"):
+        run("train", f"{PLAIN} --data photos --val-data copy --hold-out 0")
+
+
+def test_a_model_trained_on_from_a_chosen_one_is_scored_on_the_same_pictures(capsys):
+    flags = f"{PLAIN} --data {photographs('photos', range(20))} {QUARTER}"
+    run("train", flags, "first")
+    first = scored(next_command(capsys))
+    run("train", f"{flags} --controlnet first/best/controlnet")
+    assert scored(next_command(capsys)) == first
+
+
+# Data that changes or moves
+
+
+def test_a_photograph_added_after_curating(capsys):
+    held = ids(photographs("photos", range(1, 21)) + ":held-out-0.25")
+    run("curate", f"{SHARED} --data photos {QUARTER}", "curated")
+    run("train", f"{SHARED} {SHORT} --data curated")
+    photographs("photos", [0])
+    assert [name for name in ids("photos:held-out-0.25") if name != "000.png"] == held
+    run("train", f"{SHARED} {SHORT} --data curated --steps 3")
+    assert scored(next_command(capsys))[1] == len(held) - len(held) // 2
+    photographs("photos", range(21, 25))
+    with pytest.raises(UserError, match=r"has \d+ rows to use, but had \d+"):
+        run("curate", f"{SHARED} --data photos", "curated")
+
+
+def test_curated_data_is_moved_without_its_source(capsys, monkeypatch):
+    held = ids(photographs("photos", range(20)) + ":held-out-0.25")
+    shutil.move(run("curate", f"{SHARED} --data photos {QUARTER}"), "elsewhere/moved")
+    shutil.rmtree("photos"), monkeypatch.chdir("elsewhere")
+    first, *_ = lines(run("train", f"{SHARED} {SHORT} --data moved") / "validation.jsonl")
+    assert (first["data"], first["prompts"]) == ("moved:held-out", len(held) // 2)
+    assert scored(next_command(capsys))[1] == len(held) - len(held) // 2
+
+
+@pytest.mark.parametrize(("task", "column"), [("pose", "keypoints"), ("ade20k", "my_maps")])
+def test_carried_rows_keep_their_captions_and_labels(task, column):
+    for split, indices in {"train": range(2), "val": range(2, 5), "test": range(5, 7)}.items():
+        Path(photographs(f"photos/{split}/images", indices), "..", column).resolve().mkdir()
+        for index in indices:
+            label = scenes.scene("tuning", index)[data("scenes:test", task).task.column]
+            if task == "pose":
+                Path(f"photos/{split}/{column}/{index:03}.json").write_text(
+                    json.dumps(label, default=np.ndarray.tolist)
+                )
+            else:
+                Image.fromarray(label).save(f"photos/{split}/{column}/{index:03}.png")
+    run("curate", f"--task {task} --tiny --sampler-steps 1 --data photos --condition-column {column}")
+    for ours, theirs in (("held-out", "validation"), ("test", "test")):
+        carried, source = data(f"out:{ours}", task), data(f"photos:{theirs}", task, condition_column=column)
+        for a, b in zip(carried.examples(range(carried.count)), source.examples(range(source.count)), strict=True):
+            assert (a.prompt, a.key) == (b.prompt, b.key) and a.prompt
+            np.testing.assert_array_equal(a.c, b.c)
+
+
+@pytest.mark.parametrize(("stage", "flags", "more"), [("curate", SHARED, "--limit"), ("train", PLAIN, "--steps")])
+def test_the_same_data_under_another_name_is_continued(stage, flags, more):
+    shutil.copytree(photographs("trip", range(12)), "shoot-10:30")
+    for count, name in enumerate(["trip", "trip/", "shoot-10:30", Path("trip").resolve()], 2):
+        run(stage, f"{flags} {QUARTER} --data {name} {more} {count}")
+    assert len(rows("out") or lines("out/log.jsonl")) == 5
+    with pytest.raises(UserError, match="changed inputs|rows to use"):
+        run(stage, f"{flags} {QUARTER} --data {photographs('other', range(20, 32))} {more} 6")
+
+
+def test_a_colon_in_a_folders_name(capsys):
+    run("train", f"{PLAIN} --data {photographs('shoot-10:30', range(20))} {QUARTER}")
+    assert scored(next_command(capsys))[0] == "shoot-10:30:held-out-0.25"
+
+
+# What a model remembers, and what is shared
 
 
 def test_a_model_remembers_what_its_start_and_dpos_conditions_came_from():
     photographs("first", range(3)), photographs("second", range(3, 6)), photographs("all", range(8))
     run("curate", f"{SHARED} --objective dpo --candidates 2 --data first", "pairs")
-    run("train", f"{SHARED} {SHORT} --objective dpo --data pairs", "one")
-    run(
-        "train", f"{SHARED} {SHORT} --objective diffusion --data second --controlnet one/checkpoint-2/controlnet", "two"
-    )
+    run("train", f"{SHARED} {SHORT} --objective dpo --data pairs --val-data none", "one")
+    run("train", f"{PLAIN} --data second --controlnet one/checkpoint-2/controlnet --val-data none", "two")
     assert results(run("evaluate", f"{SHARED} --data all --controlnet two/controlnet"))["protocol"]["prompts"] == 2
 
 
 def test_large_data_is_remembered_as_it_is_met():
-    run("train", f"{SHARED} --objective diffusion --data scenes-600:tuning --steps 2 --batch-size 50 --val-data none")
-    assert len(np.load("out/controlnet/seen.npz")["trained"]) == 100
+    run("train", f"{SHARED} --objective diffusion --data scenes-600:tuning --steps 2 --batch-size 5 --val-data none")
+    assert len(seen.by("out/controlnet").trained) == 10
 
 
-def test_a_handful_gives_up_none_and_is_not_validated_on_other_data(capsys):
-    assert len(rows(run("curate", f"{SHARED} --data {photographs('photos', range(6))}"))) == 6
-    assert follow(f"{next_command(capsys)} {SHORT}").validation == []
-    assert follow(f"{next_command(capsys)} --limit 2")["protocol"]["data"] == "scenes:test"
+def test_the_folder_that_is_uploaded_holds_no_keys_of_pictures():
+    run("train", f"{PLAIN} --data {photographs('photos', range(3))}")
+    for folder in ("out/controlnet", "out/best/controlnet"):
+        assert set(os.listdir(folder)) == {"README.md", "config.json", "diffusion_pytorch_model.safetensors"}
+        assert len(seen.by(f"{folder}/diffusion_pytorch_model.safetensors").trained) == 3
 
 
-def test_the_training_folder_as_validation_data():
-    flags = f"{SHARED} {SHORT} --objective diffusion --data {photographs('photos', range(20))}"
-    shutil.copytree("photos", "copy")
-    for name in ("photos", "copy"):
-        assert lines(run("train", f"{flags} --val-data {name}", f"out-{name}") / "validation.jsonl")[0]["prompts"] == 2
-    with pytest.raises(UserError, match="Every row of the validation data.*is trained on"):
-        run("train", f"{flags} --val-data copy --hold-out 0")
+def test_curated_data_names_no_folder():
+    from cpo.miniature import FOLDER
+
+    photographs("secret-disk/secret-shoot/secret-day", range(12))
+    Path("secret-disk/secret-out").mkdir()
+    os.symlink("secret-disk/secret-shoot", "secret-link"), os.symlink("secret-disk/secret-out", "secret-result")
+    os.symlink(FOLDER / "stable-diffusion", "secret-base"), os.symlink(FOLDER / "controlnet-canny", "secret-net")
+    Path("secret-disk/my.py").write_text("")
+    models = "--base-model secret-base --controlnet secret-net --plugin secret-disk/my.py"
+    out = run("curate", f"{SHARED} {models} --data {Path('secret-link').absolute()} --hold-out 0.5", "secret-result")
+    assert (out / "held-out.zip").exists()
+    for path in out.iterdir():
+        assert b"secret" not in path.read_bytes() and os.getcwd().encode() not in path.read_bytes(), path
+    names = [row["id"] for row in rows(out)] + ids(f"{out}:held-out")
+    assert numbers(names) == set(range(12)) and "secret" not in "".join(names)
+    with pytest.raises(UserError, match="curated for --resolution 64"):  # Its base model is still recognised.
+        run("train", f"{SHARED} {models} --data {out} --resolution 32")
 
 
-def test_a_validation_split_is_used_instead(capsys):
-    photographs("photos/train", range(20)), photographs("photos/val", range(20, 24))
-    assert len(rows(run("curate", f"{SHARED} --data photos"))) == 20
-    first, _ = follow(f"{next_command(capsys)} {SHORT}").validation
-    assert (first["data"], first["prompts"]) == ("photos:validation", 4)
-    assert follow(next_command(capsys))["protocol"]["prompts"] == 4
+def test_triplets_need_the_base_model_that_made_them_unless_another_is_chosen():
+    run("curate", f"{SHARED} --base-model miniature:photos --data {photographs('photos', range(2))}", "triplets")
+    flags = f"{SHARED} {SHORT} --data triplets --val-data none --beta 1 --margin 1"
+    for more in ("", "--backbone sd15"):
+        with pytest.raises(UserError, match="curated for --base-model miniature:photos, but this run is for miniature"):
+            run("train", f"{flags} {more}")
+    assert len(lines(run("train", f"{flags} --base-model miniature:stable-diffusion") / "log.jsonl")) == 2
 
 
-def test_the_next_command_runs_after_a_start_that_was_chosen_on_the_held_out_rows(capsys):
-    flags = f"{SHARED} {SHORT} --objective diffusion --data {photographs('photos', range(20))}"
-    run("train", flags, "first"), run("train", f"{flags} --controlnet first/best/controlnet")
-    assert follow(f"{next_command(capsys)} --limit 2")["protocol"]["data"] == "scenes:test"
+def test_flux_takes_the_triplets_of_stable_diffusion():
+    from cpo.data.formats import origin
 
-
-def test_the_held_out_rows_are_found_from_another_folder(monkeypatch):
-    run("curate", f"{SHARED} --data {photographs('photos', range(20))} --hold-out 0.2", "curated")
-    Path("elsewhere").mkdir(), monkeypatch.chdir("elsewhere")
-    first, _ = lines(run("train", f"{SHARED} {SHORT} --data ../curated") / "validation.jsonl")
-    assert (first["data"], first["prompts"]) == ("../photos:held-out-0.2", 4)
+    made_with = settings("curate", "--task canny").values()
+    origin.check(
+        "triplets", made_with, settings("train", "--task canny --backbone flux --controlnet mine --resolution 1024")
+    )
+    with pytest.raises(UserError, match="curated for --resolution 512"):
+        origin.check("triplets", made_with, settings("train", "--task canny --resolution 1024"))

@@ -1,31 +1,34 @@
-"""All that happens around curate.py's method: shards, counts, the preview and the report."""
+"""What surrounds curate.py's loop: the settings that are shared, the shards, the preview and the report."""
 
-import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-from cpo import images, plots
+from cpo import images, plots, presets
 from cpo.columns import Row
-from cpo.data.dataset import Data, chunks
-from cpo.data.examples import Example
-from cpo.data.formats import shards
-from cpo.runtime import hub
+from cpo.data import held_out_data, hold_out
+from cpo.data.dataset import Data
+from cpo.data.formats import origin, shards
 from cpo.runtime.runs import Run
+from cpo.settings import PATH_FLAGS, Common, Json
 from cpo.tasks import Task
 from cpo.tasks.base import Statistics
 
 Counts: TypeAlias = Counter[str]
-Make: TypeAlias = Callable[[list[Example], Counts], list[Row]]  # Examples to pairs. It counts what it meets.
+# Besides --data and --plugin, the flags that may name a local file or folder.
+NAMING_FLAGS = ("out", "base_model", "controlnet", "adapter", "detector", "judge", "quality_model", *PATH_FLAGS)
 PREVIEWED = 8
 SCORE_UNIT = 10**6  # Scores are summed as integers, like every other count.
 
 
 @dataclass
 class Curated:
+    """What `cpo.curate` returns."""
+
     folder: Path
     pairs: int
     counts: Counts
@@ -51,37 +54,37 @@ class Preview:
             plots.save(plots.grid(pictures, self.columns, [row["prompt"] for row in self.rows]), self.path)
 
 
-def fill_shards(
-    run: Run, data: Data, make: Make, columns: shards.Columns, preview: Preview, shard_size: int, batch_size: int
-) -> None:
-    """Fill this process's shards, each from where it was left."""
-    origin = {name: run.settings[name] for name in shards.ORIGIN}
-    origin |= {name: hub.public(origin[name]) for name in ("detector", "base_model")}
-    stretches = run.world.share(list(enumerate(data.groups(shard_size))))
-    with run.world.progress("curating", sum(len(rows) for _, rows in stretches)) as bar, ThreadPoolExecutor(4) as pool:
-        for number, stretch in stretches:
-            shard = shards.Shard(run.folder / f"train-{number:06}.parquet", columns, origin, pool)
-            bar.update(shard.counts["examples"])
-            groups = chunks(stretch[shard.counts["examples"] :], batch_size)
-            try:
-                started = time.perf_counter()
-                for group, examples in zip(groups, data.batches(groups), strict=True):
-                    counts = Counter(examples=len(group), bad_rows=len(group) - len(examples))
-                    rows = make(examples, counts)
-                    counts.update(pairs=len(rows), captions=sum(bool(row["prompt"]) for row in rows))
-                    counts.update(milliseconds=round(1000 * (time.perf_counter() - started)))
-                    shard.add(rows, counts)
-                    preview.add(rows)
-                    bar.update(len(group))
-                    started = time.perf_counter()
-            finally:  # Also when stopped: finished batches are kept.
-                shard.write()
-    run.world.gather(None)
+def hide_folders(run: Run, s: Common) -> None:
+    """People share curated data, so its settings name no local folder. Resuming compares contents instead."""
+
+    def shareable(settings: Json) -> Json:
+        names = {flag: origin.shareable(settings[flag]) for flag in NAMING_FLAGS}
+        return names | {"plugin": [origin.shareable(file) for file in settings.get("plugin", [])]}
+
+    if run.saved:
+        run.saved |= shareable(run.saved)
+    location = hold_out.parse(s.data).location
+    is_local = "*" in location or Path(location).expanduser().exists()
+    run.inputs |= shareable(s.values()) | {"data": "local" if is_local else s.data}
 
 
-def report(folder: Path, task: Task, columns: shards.Columns, notes: tuple[str, ...]) -> Curated:
-    """Mark the data as complete, and say what it holds. `notes` names the method's own counts."""
-    counts = shards.finish(folder, columns)
+@contextmanager
+def open_shard(run: Run, number: int, columns: shards.Columns) -> Iterator[shards.Shard]:
+    """It is written on leaving, also when the run is stopped, so finished batches are kept."""
+    made_with = {name: run.settings[name] for name in origin.RECORDED}
+    with ThreadPoolExecutor(4) as pool:
+        shard = shards.Shard(run.folder / f"train-{number:06}.parquet", columns, made_with, pool)
+        try:
+            yield shard
+        finally:
+            shard.write()
+
+
+def finish(folder: Path, data: Data, columns: shards.Columns, notes: tuple[str, ...]) -> Curated:
+    """Add the held-out pictures, mark the data as complete, and say what it holds, with the counts in `notes`."""
+    if not presets.is_published(data.s.data):
+        held_out_data.carry(data, folder)
+    task, counts = data.task, shards.finish(folder, columns)
     pairs = counts["pairs"]
     print(f"{pairs:,} pairs from {counts['examples']:,} rows, in {folder}. Look at {folder / 'preview.png'}.")
     print("; ".join(f"{name.replace('_', ' ')}: {counts[name]:,}" for name in ("bad_rows", "no_condition", *notes)))

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,7 +15,10 @@ from cpo import images
 from cpo.columns import Row, is_empty
 from cpo.data import alignment, hold_out
 from cpo.data.examples import Example, Reader
+from cpo.data.formats import carried
+from cpo.data.formats.source import Source
 from cpo.data.formats.sources import open_source
+from cpo.data.hold_out import Rule
 from cpo.errors import BadLabel, BadRow, UserError, require
 from cpo.settings import DataOptions
 from cpo.tasks import Task
@@ -45,36 +49,70 @@ def chunks(items: Sequence[A], size: int) -> list[Sequence[A]]:
 class Data:
     """`s.data`, at `split` unless its name says otherwise. Without a validation split it gives up `share`."""
 
-    def __init__(self, s: DataOptions, task: Task, split: str, share: float = 0.0) -> None:
-        self.s = s
-        self.name = name = hold_out.Name(s.data) if Path(s.data).exists() else hold_out.parse(s.data)
-        for_scoring = split != "train"
+    def __init__(self, s: DataOptions, task: Task, split: str, share: float = 0.0, rule: Rule | None = None) -> None:
+        self.s, self.name = s, hold_out.parse(s.data)
+        self.rule: Rule = rule or ("first" if s.limit else "darkest")
+        name, for_scoring = self.name, split != "train"
         if name.held_out:
             split, share = "train", name.held_out
-        needed = s.limit and hold_out.rows_needed(s.limit, share, bool(name.held_out))
-        labels = task.columns
-        self.source = source = open_source(name.location, name.split or split, bool(name.split), needed, s, labels)
-
-        self.has_validation_split = "validation" in source.splits and source.split != "validation"
-        if (self.has_validation_split or source.origin) and not name.held_out:
-            share = 0.0  # Curated data gave up its share when it was made.
-        held = hold_out.mask(source.count, share)
-        self.share = share if held.any() else 0.0
-        self.held_count = int(held.sum())
-        self.rows = np.flatnonzero(held if name.held_out else ~held)[: s.limit]  # The source's, in order.
-        self.count = len(self.rows)
+        self.divide(task, split, share)
+        source = self.source
         require(source.count, f"{s.data} holds no images. docs/data.md lists the formats.")
-        require(self.count, f"{name.location} has too few rows to hold any out. Name other data.")
+        require(self.count, f"{name.location} has too few pictures to hold any out. Name other data.")
 
-        self.reader = Reader(s, task, source.columns, for_scoring)
+        self.reader = Reader(replace(s, **source.reading), task, source.columns, for_scoring)
         if name.held_out and self.reader.kind == "triplets":
             self.reader.kind = "images"  # To be scored: their drawn conditions cannot be, so they are detected.
         self.task, self.kind = self.reader.task, self.reader.kind
         for column, flag in ((self.task.column, "--condition-column"), (self.reader.prompt, "--prompt-column")):
             reason = source.unpaired.get(column or "")
             require(not reason, f"In {name.location}, {reason}, or do without them: {flag} none.")
+        self.twin_keys: set[int] = set()  # In validation data: of all the rows that show its pictures.
         self.bad: dict[int, str] = {}
         self.reads = 0
+
+    @property
+    def count(self) -> int:
+        return len(self.rows)
+
+    def open(self, task: Task, split: str, limit: int | None) -> Source:
+        return open_source(
+            self.name.location, self.name.split or split, bool(self.name.split), limit, self.s, task.columns
+        )
+
+    def divide(self, task: Task, split: str, share: float) -> None:
+        """Open the source, and take the rows on our side of the line. With --limit, only enough of it is read."""
+        name, limit = self.name, self.s.limit
+        needs_all = share and self.rule == "darkest"
+        wanted = hold_out.rows_needed(limit, share, bool(name.held_out)) if limit and not needs_all else None
+        self.source = self.open(task, split, wanted)
+        if self.source.origin and name.held_out:
+            self.source = carried.read(self.folder, carried.HELD_OUT)
+        if self.source.origin or (self.has_split("validation") and not name.held_out):
+            share = 0.0  # Curated data gave up its share when it was made.
+
+        held = np.zeros(self.source.count, bool)
+        is_held_side = bool(share and name.held_out)
+        while share:
+            column = Reader(self.s, task, self.source.columns).image or ""
+            held = hold_out.mask(self.source, column, wanted, share, self.rule)
+            if not limit or not wanted or len(held) != wanted or (held.any() and sum(held == is_held_side) >= limit):
+                break
+            wanted *= 2  # Twins or chance left too few.
+            self.source = self.open(task, split, wanted)
+        self.share = share if held.any() else 0.0
+        self.held_count = int(held.sum())
+        self.rows = np.flatnonzero(held == is_held_side)[:limit]  # The source's, in order.
+
+    def has_split(self, split: str) -> bool:
+        """Whether the data has this split, besides the one that was opened."""
+        return split in self.source.splits and self.source.split != split
+
+    @property
+    def folder(self) -> Path:
+        """Of curated data, which may also be named by one of its files, or by a pattern."""
+        path = Path(self.name.location).expanduser()
+        return path if path.is_dir() else path.parent
 
     def describe(self) -> str:
         """The split, and what the rows have."""

@@ -1,111 +1,219 @@
-"""The pictures that training data keeps back: those that choose a model, and those that score it."""
+"""What becomes of the pictures that data keeps from training: some choose a model, and the others score it."""
 
 import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 
+import numpy as np
+
+from cpo.columns import Row
 from cpo.data import hold_out
 from cpo.data.dataset import Data
+from cpo.data.formats import carried, origin
 from cpo.data.formats.sources import open_source
-from cpo.errors import UserError, require
+from cpo.data.hold_out import Name
+from cpo.errors import BadRow, UserError, require
 from cpo.runtime import seen
-from cpo.settings import COLUMN_FLAGS, PATH_FLAGS, READING_FLAGS, DataOptions, Json, TrainingOptions
+from cpo.runtime.runs import Run
+from cpo.runtime.seen import Seen
+from cpo.settings import COLUMN_FLAGS, PATH_FLAGS, READING_FLAGS, Common, DataOptions, Json, TrainingOptions
+from cpo.tasks import Task
 
 LISTED_AT_ONCE = 512  # Data of up to this many rows is read at the start, to know all its pictures.
+FEWEST_CARRIED, MOST_CARRIED = 64, 1000  # Rows of each split in curated data, if the source has as many.
+SAMPLED = 64  # The rows that tell how an earlier model's data was divided.
 
 
-def curated_folder(data: Data) -> Path:
-    """Curated data may also be named by one of its files, or by a pattern."""
-    path = Path(data.name.location).expanduser()
-    return path if path.is_dir() else path.parent
+# Dividing the data
 
 
-def known_pictures(data: Data) -> set[int]:
+def open_divided(run: Run, s: Common, task: Task, split: str, share: float) -> Data:
+    """`s.data`, divided as it was for the run that is being continued, or for a ControlNet of format 2."""
+    if run.saved:
+        return Data(s, task, split, share, run.saved.get("split_rule", "row"))
+    named = s.values().get("controlnet", [])
+    for name in [named] if isinstance(named, str) else named:
+        earlier = seen.by(name) if Path(name).exists() else Seen()
+        if earlier.by_row and (share or hold_out.parse(s.data).held_out):
+            data = Data(s, task, split, share, "row")
+            if data.share and was_trained_on_rows(earlier, data):
+                return data
+    return Data(s, task, split, share)
+
+
+def was_trained_on_rows(earlier: Seen, data: Data) -> bool:
+    """Whether a model was trained on this data, and on none of the rows that format 2 holds out."""
+    held = hold_out.by_row(data.source.count, data.share)[:SAMPLED]
+    trained = [row for row in range(len(held)) if key_of(data, row) in earlier.trained]
+    return bool(trained) and not held[trained].any()
+
+
+def key_of(data: Data, row: int) -> int:
+    """Of the picture in a row of the source; 0 if it cannot be read."""
+    with suppress(BadRow):
+        return data.reader.example(row, data.source.row(row)).key
+    return 0
+
+
+def known_pictures(data: Data) -> Seen:
     """The data's pictures, as far as they can be known quickly. Training adds the others as it meets them."""
-    listed = seen.load(curated_folder(data)).trained if data.source.origin else set()
-    if listed or data.count > LISTED_AT_ONCE:
-        return listed
-    return {example.key for examples in data.batches(data.groups(16)) for example in examples}
+    known = seen.read(data.folder / seen.FILE) if data.source.origin and data.kind != "images" else Seen()
+    if not known.trained and data.count <= LISTED_AT_ONCE:
+        known.trained = {example.key for examples in data.batches(data.groups(16)) for example in examples}
+    return known | Seen(by_row=data.rule == "row")
 
 
-def held_out_name(data: Data) -> str:
-    """What to give evaluate.py for the rows that this data keeps back; empty if it keeps none."""
-    if data.has_validation_split:
-        return str(hold_out.Name(data.name.location, "validation"))
-    return str(data.name._replace(held_out=data.share)) if data.share else ""
+# What the data keeps back
 
 
-def held_out_note(data: Data, folder: Path) -> Json:
-    """For the settings of curated data. A local source is also located from the folder, for use from elsewhere."""
-    source = Path(data.name.location)
-    route = os.path.relpath(source.resolve(), folder.resolve()) if source.exists() else ""
-    return {"held_out": held_out_name(data), "route_to_source": route}
+def held_out(data: Data, limit: int | None = None) -> Data | None:
+    """Its validation split, its held-out share, or the rows that it carries from its source."""
+    if data.source.origin.get("held_out"):
+        options = source_of_format_2(data)
+        return Data(replace(options, limit=limit), data.task, "validation", rule="row") if options else None
+    if data.source.origin:
+        name = Name(str(data.folder), held_out=hold_out.DEFAULT) if carries(data, carried.HELD_OUT) else None
+    elif data.has_split("validation"):
+        name = Name(data.name.location, "validation")
+    else:
+        name = data.name._replace(held_out=data.share) if data.share and data.kind != "pairs" else None
+    return beside(data, name, limit) if name else None
 
 
-def held_out(data: Data) -> DataOptions | None:
-    """The rows that training data keeps back. For curated data, they are its source's."""
-    origin = data.source.origin
-    if not origin:
-        name = held_out_name(data)
-        return replace(data.s, data=name, limit=None) if name and data.kind != "pairs" else None
-    if not origin.get("held_out"):
-        return None
-    name_parts = hold_out.parse(origin["held_out"])
-    if origin["route_to_source"]:
-        typed, routed = Path(name_parts.location), (curated_folder(data) / origin["route_to_source"]).resolve()
+def test_split(data: Data, limit: int | None = None) -> Data | None:
+    if carries(data, "test"):
+        return beside(data, Name(str(data.folder), "test"), limit)
+    return beside(data, Name(data.name.location, "test"), limit) if data.has_split("test") else None
+
+
+def carries(data: Data, split: str) -> bool:
+    return bool(data.source.origin) and data.kind != "images" and split in carried.splits(data.folder)
+
+
+def beside(data: Data, name: Name, limit: int | None) -> Data:
+    """Another part of the same data. What curated data carries needs none of the flags that read its pairs."""
+    flags = usual_flags() if data.source.origin else {}
+    return Data(replace(data.s, data=str(name), limit=limit, **flags), data.task, "validation", rule=data.rule)
+
+
+def source_of_format_2(data: Data) -> DataOptions | None:
+    """Curated data of format 2 carries no pictures. It names its source, as typed and as seen from its own folder."""
+    settings = data.source.origin
+    name = hold_out.parse(settings["held_out"])
+    if settings["route_to_source"]:
+        typed, routed = Path(name.location), (data.folder / settings["route_to_source"]).resolve()
         if routed.exists() and routed != typed.resolve():  # The command was typed in another folder.
-            name_parts = name_parts._replace(location=os.path.relpath(routed))
+            name = name._replace(location=os.path.relpath(routed))
         elif not typed.exists():
-            return None  # The curated data has been moved away from its source.
-    return replace(data.s, data=str(name_parts), limit=None, **{name: origin[name] for name in READING_FLAGS})
+            return None
+    return replace(data.s, data=str(name), **{flag: settings[flag] for flag in READING_FLAGS})
+
+
+def carry(data: Data, folder: Path) -> None:
+    """Copy what the source keeps back into the curated folder, so that it can be moved without its source."""
+    limit = MOST_CARRIED if data.s.limit is None else min(max(data.s.limit // 10, FEWEST_CARRIED), MOST_CARRIED)
+    splits: dict[str, Iterable[Row]] = {}
+    for split, opener in ((carried.HELD_OUT, held_out), ("test", test_split)):
+        try:
+            if kept := opener(data, limit):
+                splits[split] = shareable_rows(kept)
+        except UserError as error:
+            print(f"The curated data carries no {split} pictures. {error}", file=sys.stderr)
+    if splits:
+        carried.write(folder, splits)
+
+
+def shareable_rows(data: Data) -> Iterator[Row]:
+    """The readable rows, with only the columns that the task reads."""
+    wanted = {data.reader.prompt, *data.reader.columns_read()}
+    for index in range(data.count):
+        try:
+            name = data.parse(index).id
+        except BadRow as error:
+            print(f"Skipping held-out {error}", file=sys.stderr)
+            continue
+        row = data.row(index)
+        cells = {column: row.get(column) for column in data.source.columns if column in wanted}
+        yield {"id": origin.shareable_id(name)} | cells
+
+
+# Choosing and scoring
 
 
 def for_validation(s: TrainingOptions, data: Data) -> Data | None:
-    """--val-data, opened. It is read with those of our column names that it has."""
-    own = held_out(data)
-    if s.val_data == "none" or (s.val_data == "auto" and not own):
-        return None
-    if own and (s.val_data == "auto" or same_place(s.val_data, own.data)):
-        options = replace(own, limit=s.val_limit)
-    else:
-        cleared: Json = dict.fromkeys((*COLUMN_FLAGS, *PATH_FLAGS), "")
-        options = replace(s, data=s.val_data, limit=s.val_limit, **cleared)
+    """The pictures that choose among checkpoints. None if the data keeps back too few."""
     try:
-        if options.data == s.val_data:
-            options = with_our_columns(options, s)
-        opened = Data(options, data.task, "validation")
-        require(opened.kind == "images", f"{options.data} holds {opened.kind}, not source images.")
-        opened.probe()
+        if s.val_data == "none":
+            return None
+        opened = own_validation(s, data) if validates_on_own(s, data) else other_validation(s, data)
+        if opened:
+            require(opened.kind == "images", f"{opened.s.data} holds {opened.kind}, not source images.")
+            opened.probe()
     except UserError as error:
         raise UserError(f"{error} This is --val-data; `--val-data none` trains without it.") from None
     return opened
 
 
-def same_place(name: str, held_out: str) -> bool:
-    return Path(name).resolve() == Path(hold_out.parse(held_out).location).resolve()
+def validates_on_own(s: TrainingOptions, data: Data) -> bool:
+    """--val-data may also name the training data or its held-out share."""
+    name = hold_out.parse(s.val_data)
+    is_same = not name.split and Path(name.location).resolve() == Path(data.name.location).resolve()
+    return s.val_data == "auto" or is_same
 
 
-def with_our_columns(options: DataOptions, s: TrainingOptions) -> DataOptions:
-    named = {name: getattr(s, name) for name in COLUMN_FLAGS if getattr(s, name)}
-    if not named:
-        return options
-    columns = ["none", *(column.lower() for column in open_columns(options))]
-    return replace(options, **{name: column for name, column in named.items() if column.lower() in columns})
+def own_validation(s: TrainingOptions, data: Data) -> Data | None:
+    """Half of the held-out pictures, unless others are there for scoring. A run of format 2 goes on with them all."""
+    is_format_2 = data.rule == "row" and s.publish == "last"
+    if is_format_2 or data.has_split("test") or carries(data, "test"):
+        return held_out(data, s.val_limit)
+    kept = held_out(data, s.limit and 2 * s.val_limit)
+    if not kept:
+        return None
+    twin, draw = hold_out.pictures(kept.source, kept.reader.image or "", kept.rows, "darkest")
+    pictures = sorted(set(twin[draw < 1]), key=lambda place: (draw[place], place))
+    chosen = np.sort(pictures[: min(len(pictures) // 2, s.val_limit)]).astype(int)
+    kept.twin_keys = {key_of(kept, int(row)) for row in kept.rows[np.isin(twin, chosen)]}
+    kept.rows = kept.rows[chosen]
+    return kept if kept.count else None
 
 
-def open_columns(options: DataOptions) -> list[str]:
-    name = hold_out.parse(options.data)
-    return open_source(name.location, name.split or "validation", bool(name.split), options.limit, options).columns
+def other_validation(s: TrainingOptions, data: Data) -> Data:
+    """--val-data is read with those of our column names that it has."""
+    cleared: Json = dict.fromkeys((*COLUMN_FLAGS, *PATH_FLAGS), "")
+    options = replace(s, data=s.val_data, limit=s.val_limit, **cleared)
+    if named := {flag: getattr(s, flag) for flag in COLUMN_FLAGS if getattr(s, flag)}:
+        name = hold_out.parse(s.val_data)
+        source = open_source(name.location, name.split or "validation", bool(name.split), s.val_limit, options)
+        columns = ["none", *(column.lower() for column in source.columns)]
+        options = replace(options, **{flag: column for flag, column in named.items() if column.lower() in columns})
+    return Data(options, data.task, "validation", rule="row" if data.rule == "row" else None)
+
+
+def for_scoring(s: TrainingOptions, data: Data) -> Json | None:
+    """evaluate.py's flags for pictures that neither trained nor chose this run's models. None if there are none.
+
+    The held-out pictures are named whole: evaluation leaves out those that validation took.
+    """
+    used = seen.by(s.controlnet)
+    if s.publish == "best" and (validation := for_validation(s, data)):
+        used.chosen |= validation.twin_keys | {key_of(validation, int(row)) for row in validation.rows}
+    for opener in (test_split, held_out):
+        with suppress(UserError):  # A split that cannot be opened cannot be scored.
+            kept = opener(data, 10 * s.val_limit)
+            keys = (key_of(kept, int(row)) for row in kept.rows) if kept else ()
+            if kept and any(key and key not in used for key in keys):
+                return reading_flags(kept.s)
+    return None
+
+
+def usual_flags() -> Json:
+    return {field.name: field.default for field in fields(DataOptions) if field.name in READING_FLAGS}
 
 
 def reading_flags(options: DataOptions) -> Json:
     """The flags that make evaluate.py read the same rows."""
-    usual = {field.name: field.default for field in fields(DataOptions)}
-    changed = {name: getattr(options, name) for name in READING_FLAGS if getattr(options, name) != usual[name]}
+    changed = {flag: getattr(options, flag) for flag, usual in usual_flags().items() if getattr(options, flag) != usual}
     return {"data": options.data} | changed
-
-
-def for_scoring(s: TrainingOptions, data: Data) -> Json | None:
-    """evaluate.py's flags for the pictures that the training data keeps back; None if it keeps none."""
-    options = held_out(data)
-    return reading_flags(options) if options else None

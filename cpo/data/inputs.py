@@ -3,15 +3,16 @@
 from pathlib import Path
 
 from cpo.backbones import Backbone
-from cpo.data import contents
+from cpo.data import contents, held_out_data, hold_out
 from cpo.data.dataset import Data
 from cpo.errors import require
 from cpo.runtime import hub
 from cpo.runtime.runs import Run
-from cpo.settings import Common, Json
+from cpo.settings import PATH_FLAGS, Common, Json
 from cpo.tasks import Task
 
 MODEL_FLAGS = ("detector", "adapter", "reward_model", "quality_model")
+DATA_NAMES = ("data", *PATH_FLAGS)  # They may change in a continued run, since the data's contents are compared.
 
 
 def of_models(s: Common, backbone: Backbone) -> Json:
@@ -27,11 +28,17 @@ def to_data(run: Run, data: Data, verb: str) -> None:
     run.world.say(f"{verb} {data.describe()}")
     if warning := data.probe():
         run.world.say(f"Warning: {warning}")
-    run.tie(**run.world.on_first(lambda: contents.fingerprints(data, run.saved)))
+    if run.saved and contents.KEY not in run.saved:  # Formats 1 and 2 have only the name to go by.
+        had, has = (hold_out.parse(name) for name in (run.saved["data"], data.s.data))
+        require(
+            had[1:] == has[1:] and Path(had.location).resolve() == Path(has.location).resolve(),
+            f"{run.folder} holds a run on --data {had}. Give that to continue it, or choose another --out.",
+        )
+    run.tie(split_rule=data.rule, **run.world.on_first(lambda: contents.fingerprints(data, run.saved)))
 
 
 def open_images(run: Run, s: Common, task: Task, verb: str, split: str, share: float = 0.0) -> Data:
-    data = Data(s, task, split, share)
+    data = held_out_data.open_divided(run, s, task, split, share)
     require(data.kind == "images", f"{s.data} holds {data.kind}, but this needs source images. Give those to --data.")
     to_data(run, data, verb)
     return data

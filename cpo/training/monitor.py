@@ -59,8 +59,7 @@ class Monitor(ExitStack):
         super().__init__()
         self.run, self.s, self.world, self.out = run, s, run.world, run.folder
         self.data, self.validation, self.models, self.state = data, validation, models, state
-        self.seen = seen.by(s.controlnet)
-        self.seen.trained |= self.world.on_first(lambda: held_out_data.known_pictures(data))
+        self.seen = seen.by(s.controlnet) | self.world.on_first(lambda: held_out_data.known_pictures(data))
         self.newly_seen: set[int] = set()  # By this rank, since the ranks last compared.
         self.selection: Selection | None = None
         self.done = 0

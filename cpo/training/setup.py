@@ -9,12 +9,13 @@ from cpo.commands import hints
 from cpo.data import held_out_data, inputs
 from cpo.data.dataset import Data
 from cpo.data.examples import Kind
+from cpo.data.formats import origin
 from cpo.errors import require
 from cpo.models import Model
 from cpo.objectives import Models, Objective
 from cpo.runtime import hub, runs
 from cpo.runtime.runs import Run
-from cpo.settings import VALIDATION_FLAGS, Json, TrainingOptions, flag
+from cpo.settings import VALIDATION_FLAGS, TrainingOptions
 from cpo.training import checkpoints
 from cpo.training.validation import Validation
 
@@ -23,7 +24,11 @@ S = TypeVar("S", bound=TrainingOptions)
 RESUMING = runs.Rules(
     "train",
     work=("checkpoint-*", "controlnet", "validation/step-*[1-9]*.png"),
-    free=("micro_batch_size", "save_every", "keep", "recipe", "r", "automatic", "val_data", *VALIDATION_FLAGS),
+    free=(
+        *("micro_batch_size", "save_every", "keep", "recipe", "r", "automatic", "val_data"),
+        *VALIDATION_FLAGS,
+        *inputs.DATA_NAMES,
+    ),
     grows=("steps",),
 )
 # A continued run keeps these unless they are given, since their defaults depend on the data, the models or the release.
@@ -66,31 +71,14 @@ def remedy(s: TrainingOptions, kind: Kind) -> str:
     return f"{objective.upper()} {kind}. Make them with: {hints.command('curate', s, {'objective': objective})}"
 
 
-def check_origin(s: TrainingOptions, origin: Json) -> None:
-    """Curated conditions hold only for the settings that drew them.
-
-    Another base model may take them at its own size, as the paper's FLUX takes those of SD1.5.
-    """
-    names = ["task", "crop"]
-    if hub.public(origin["base_model"]) == hub.public(s.base_model):
-        names += ["resolution", "detector"]
-    for name in names:
-        theirs, ours = (hub.public(str(value)) for value in (origin[name], getattr(s, name)))
-        require(
-            theirs == ours,
-            f"{s.data} was curated for {flag(name)} {theirs}, but this run has {ours}. "
-            "Give the same flags as to curate.py, or curate again.",
-        )
-
-
 def open_data(run: Run, s: TrainingOptions, objective: Objective) -> Data:
     needed = remedy(s, objective.data[0])
     exists = "data" in s.given or presets.is_published(s.data) or Path(s.data).exists()
     require(exists or objective.data[0] == "images", f"{s.data} does not exist. This needs {needed}")
-    data = Data(s, presets.task(s, run.world.device), "train", s.hold_out)
+    data = held_out_data.open_divided(run, s, presets.task(s, run.world.device), "train", s.hold_out)
     require(data.kind in objective.data, f"{s.data} holds {data.kind}, but this needs {needed}")
-    if data.source.origin and not run.saved:
-        check_origin(s, data.source.origin)
+    if not run.saved:
+        origin.check(s.data, data.source.origin, s)
     inputs.to_data(run, data, "Training on")
     return data
 
@@ -102,7 +90,7 @@ def open_validation(run: Run, s: TrainingOptions, data: Data) -> Validation | No
         run.world.say(f"Validating on {held_out.describe()}")
         return Validation(held_out, s, run.world, is_held_out=True)
     run.world.say(
-        "This data has no held-out images, so validation uses training images. That guards the quality, "
+        "No held-out images came with this data, so validation uses training images. That guards the quality, "
         "but flatters the gain. --val-data names other images."
     )
     return Validation(data, s, run.world, is_held_out=False)

@@ -85,7 +85,7 @@ class Validation:
         self.data, self.s, self.world, self.task, self.is_held_out = data, s, world, data.task, is_held_out
         self.task.model(self.task.judge)
         self.count = min(data.count, s.val_limit)
-        self.keys: set[int] = set()  # Of the pictures scored.
+        self.keys = set(data.twin_keys)  # Of the pictures scored, and of their twins.
         self.real_patches: dict[int, np.ndarray] = {}
 
         examples = data.examples(world.share(range(self.count)))

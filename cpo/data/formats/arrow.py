@@ -163,7 +163,7 @@ def read_hub(request: Request) -> Source:
     if paths[0].suffix == ".parquet":
         parts = parquet.parts(dict.fromkeys(paths, ""), request)
     else:
-        listing = parquet.of_table(pa.concat_tables(map(parquet.mapped, paths)))
+        listing = parquet.of_table(pa.concat_tables(map(parquet.mapped, paths)), note[chosen]["files"])
         parts = [Part("", lambda limit: listing)]
     source = as_source(parts, list(note), chosen, request)
     source.sizes = lambda count: ""  # The same rows lie in other files once --limit is raised.

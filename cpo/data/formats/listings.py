@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -141,6 +142,16 @@ class Joined:
                 yield files.sha256(listing.table)
             yield from map(files.size, listing.files(rows[: count - start]))
 
+    def stamp(self, count: int) -> str:
+        """Changes when a file that holds one of the first rows is written, renamed or replaced."""
+        parts: list[object] = [self.split]
+        for (listing, rows, _), start in zip(self.pieces, self.starts, strict=False):
+            paths = [listing.table, *listing.files(rows[: max(count - start, 0)])]
+            for path in filter(os.path.exists, filter(None, paths)):
+                status = os.stat(path)
+                parts.append((os.path.abspath(path), status.st_size, status.st_mtime_ns))
+        return fingerprint(parts)
+
     @property
     def is_whole(self) -> bool:
         """Whether all of the split's rows were listed."""
@@ -160,6 +171,7 @@ class Joined:
             split=self.split,
             splits=self.splits,
             sizes=lambda count: fingerprint([size] for size in files.progress(self.sizes(count), "measuring files")),
+            stamp=self.stamp,
             filled=self.filled,
             unused=", ".join(notes),
             labels=tuple(dict.fromkeys(labels)),

@@ -13,13 +13,13 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from cpo.columns import ALL_CONDITIONS, SPLIT_COLUMNS, Row, first_of
-from cpo.data.formats import files, shards, splits, tables
+from cpo.data.formats import files, origin, shards, splits, tables
 from cpo.data.formats.listings import Joined, Listing, Part
 from cpo.data.formats.row_groups import RowGroups, read_metadata
 from cpo.data.formats.source import Request, Source, fingerprint
 from cpo.errors import UserError, require
-from cpo.runtime import hub, writing
-from cpo.settings import Json, flag
+from cpo.runtime import writing
+from cpo.settings import Json
 
 LARGEST_GROUP = 256 << 20  # A row costs its whole group, so a file with larger ones is copied into the cache.
 
@@ -170,12 +170,7 @@ def common_origin(paths: list[Path]) -> Json:
     for path in paths[1:] if first else []:
         other = shards.origin(path)
         require(other, f"{paths[0]} was made by curate.py and {path} was not. Give files of one kind.")
-        for name in ("task", "resolution", "detector", "crop"):
-            ours, theirs = (hub.public(str(origin[name])) for origin in (first, other))
-            require(
-                ours == theirs,
-                f"{paths[0]} was curated for {flag(name)} {ours}, but {path} for {theirs}. Give files of one kind.",
-            )
+        origin.compare(str(paths[0]), first, str(path), other, origin.CONDITIONS, "Give files of one kind.")
     return first
 
 

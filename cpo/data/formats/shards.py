@@ -2,6 +2,7 @@
 
 import bisect
 import json
+import time
 from collections import Counter
 from concurrent.futures import Executor, Future
 from itertools import accumulate
@@ -13,20 +14,17 @@ from PIL import Image
 
 from cpo import images
 from cpo.columns import Row
+from cpo.data.formats.origin import shareable_id
 from cpo.data.formats.row_groups import RowGroups
 from cpo.data.formats.source import Source, fingerprint
 from cpo.errors import require
-from cpo.runtime import runs
-from cpo.runtime.seen import Seen
+from cpo.runtime import runs, seen
 from cpo.runtime.writing import atomic, write_json
 from cpo.settings import Json
 
-# The settings that shape the stored conditions. Each shard carries them, wherever it is copied to.
-ORIGIN = ("task", "resolution", "crop", "detector", "base_model")
-
 
 class Columns(NamedTuple):
-    """Those after id and prompt."""
+    """The columns that a method stores, after id and prompt."""
 
     pictures: list[str]
     numbers: list[str]
@@ -34,7 +32,7 @@ class Columns(NamedTuple):
 
 def encode(row: Row, columns: Columns) -> Row:
     """With pictures in the form that `datasets` calls an Image."""
-    stored = {name: row.get(name) for name in ("id", "prompt", *columns.numbers)}
+    stored = {"id": shareable_id(row["id"])} | {name: row.get(name) for name in ("prompt", *columns.numbers)}
     for name in columns.pictures:
         cell = row[name]
         content = images.png(cell) if isinstance(cell, Image.Image) else images.for_sharing(cell)
@@ -56,22 +54,33 @@ def origin(path: Path) -> Json:
 
 
 class Finished(NamedTuple):
+    """A batch whose pairs are made, and which waits to be written."""
+
     rows: list[Future[Row]]
     keys: list[int]
     counts: Counter[str]
 
 
 class Shard:
-    """The pairs made from one stretch of the source. counts["examples"] says how much of it is done."""
+    """The pairs made from one stretch of the source's rows."""
 
     def __init__(self, path: Path, columns: Columns, origin: Json, pool: Executor) -> None:
         self.path, self.columns, self.origin, self.pool = path, columns, origin, pool
         self.counts = Counter(read_note(path, "counts"))
         self.keys: list[int] = read_note(path, "seen").get("keys", [])
         self.batches: list[Finished] = []
+        self.clock = time.perf_counter()
+
+    @property
+    def done(self) -> int:
+        """How many rows of the stretch have been written."""
+        return self.counts["examples"]
 
     def add(self, rows: list[Row], counts: Counter[str]) -> None:
-        """PNG encoding runs in the pool, while the next batch is sampled."""
+        """Take a batch's pairs. PNG encoding runs in the pool, while the next batch is sampled."""
+        began, self.clock = self.clock, time.perf_counter()
+        counts.update(pairs=len(rows), captions=sum(bool(row["prompt"]) for row in rows))
+        counts.update(milliseconds=round(1000 * (self.clock - began)))
         encoded = [self.pool.submit(encode, row, self.columns) for row in rows]
         self.batches.append(Finished(encoded, [row["key"] for row in rows], counts))
 
@@ -101,16 +110,17 @@ class Shard:
 def finish(folder: Path, columns: Columns) -> Counter[str]:
     """Write summary.json, which marks the data as complete and is its index. Returns the counts."""
     total: Counter[str] = Counter()
-    shards, seen = {}, Seen()
+    settings = runs.read_settings(folder)
+    shards, used = {}, seen.Seen(by_row=settings["split_rule"] == "row")
     for path in sorted(folder.glob("train-*.parquet")):
         counts = Counter(read_note(path, "counts"))
         total.update(counts, bytes=path.stat().st_size)
         shards[path.name] = counts["pairs"]
-        seen.trained.update(read_note(path, "seen").get("keys", []))
+        used.trained.update(read_note(path, "seen").get("keys", []))
     require(total["pairs"], f"No pair could be made ({dict(total)}). Check the data and the detector.")
-    seen.save(folder)
+    used.write(folder / seen.FILE)
     summary = {
-        "limit": runs.read_settings(folder)["limit"],
+        "limit": settings["limit"],
         "counts": total,
         "columns": ["id", "prompt", *columns.pictures, *columns.numbers],
         "shards": shards,

@@ -46,11 +46,13 @@ class Source:
     split: str = ""  # The split that this is, if the data has any: train, validation, test, or a name of its own.
     splits: tuple[str, ...] = ()  # All that the data has.
     sizes: Callable[[int], str] = lambda count: ""  # A hash of the sizes of the files that hold the first rows.
+    stamp: Callable[[int], str] = lambda count: ""  # Of those files' paths, sizes and times, as a cache's key.
     filled: Callable[[str, np.ndarray], int | None] = not_counted  # How many have a value, if quick to tell.
     unused: str = ""  # What lies there but was not read, in words.
     labels: tuple[str, ...] = ()  # The columns that hold pictures or labels, of which a task reads only some.
     unpaired: dict[str, str] = field(default_factory=dict)  # Columns whose files match no picture, and why.
     origin: Json = field(default_factory=dict)  # For curated data, the settings that it was made with.
+    reading: Json = field(default_factory=dict)  # The flags that its rows need, if it knows them.
     fixed: bool = False  # Whether it is part of the package, and so cannot change.
 
 

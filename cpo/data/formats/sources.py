@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from cpo.data.formats import arrow, coco, files, parquet, shards, splits, survey, tables, tars
+from cpo.data.formats import arrow, carried, coco, files, parquet, shards, splits, survey, tables, tars
 from cpo.data.formats.listings import Joined, Part
 from cpo.data.formats.source import Request, Source
 from cpo.errors import require
@@ -81,6 +81,8 @@ def open_source(
         return read_files([path], request)
     if saved := runs.read_settings(path):
         require(saved["stage"] == "curate", f"{path} is the output of {saved['stage']}.py. Give --data some data.")
+        if named and split in carried.splits(path):
+            return carried.read(path, split)
         splits.choose(request, ())
         return shards.read_curated(path)
     if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
