@@ -269,7 +269,7 @@ def test_carried_rows_keep_their_captions_and_labels(task, column):
             label = scenes.scene("tuning", index)[data("scenes:test", task).task.column]
             if task == "pose":
                 Path(f"photos/{split}/{column}/{index:03}.json").write_text(
-                    json.dumps(label, default=np.ndarray.tolist)
+                    json.dumps(label, default=lambda array: array.tolist())
                 )
             else:
                 Image.fromarray(label).save(f"photos/{split}/{column}/{index:03}.png")

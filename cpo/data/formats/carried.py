@@ -42,7 +42,12 @@ def stored(cell: Cell, archive: zipfile.ZipFile, split: str) -> Cell:
         return {MEMBER: member}
     if isinstance(cell, dict):
         return {name: stored(part, archive, split) for name, part in cell.items()}
-    return cell.tolist() if isinstance(cell, np.ndarray) else cell
+    return cell
+
+
+def plain(value: object) -> object:
+    """For what JSON has no form of its own."""
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
 
 
 def write(folder: Path, splits: dict[str, Iterable[Row]]) -> None:
@@ -50,7 +55,7 @@ def write(folder: Path, splits: dict[str, Iterable[Row]]) -> None:
         for split, rows in splits.items():
             listed = [stored(row, archive, split) for row in rows]
             if listed:
-                archive.writestr(zipfile.ZipInfo(f"{split}.json"), json.dumps(listed, default=str))
+                archive.writestr(zipfile.ZipInfo(f"{split}.json"), json.dumps(listed, default=plain))
 
 
 def open_archive(folder: Path) -> zipfile.ZipFile:
