@@ -37,6 +37,8 @@ class Hub(BaseHTTPRequestHandler):
         if not found or found[1] not in self.repositories:
             return self.reply(b"", 404, {"X-Error-Code": "RepoNotFound"})
         name, verb, inside = found.groups()
+        if name == "owner/demo" and "/spaces/" not in path:
+            return self.reply(b"", 404, {"X-Error-Code": "RepoNotFound"})
         files = self.repositories[name]
         sizes = {file: CLAIMED_SIZES.get(name, len(content)) for file, content in files.items()}
         entries = [{"type": "file", "path": file, "size": size, "oid": COMMIT} for file, size in sizes.items()]
@@ -78,7 +80,7 @@ class Hub(BaseHTTPRequestHandler):
 
 
 CLIENT = """
-import datasets, json
+import datasets, huggingface_hub, json
 from helpers import data
 from cpo.runtime import hub
 from cpo.errors import UserError
@@ -89,7 +91,15 @@ def prompts(name, **options):
     opened = data(name, **options)
     return [opened.parse(index).prompt for index in range(opened.count)]
 
+def half_only():
+    # Online, fill the cache as a pipeline with variant="fp16" does. Offline, use what it left.
+    if not huggingface_hub.constants.HF_HUB_OFFLINE:
+        return huggingface_hub.snapshot_download("owner/half", allow_patterns=["*.json", "*.fp16.*"])
+    return [path.name for path in hub.weight_files(hub.model_folder("owner/half/unet"))]
+
 cases = {
+    "half": half_only,
+    "space folder": lambda: sorted(path.name for path in hub.model_folder("spaces/owner/demo/a/b").iterdir()),
     "split": lambda: prompts("owner/small", split="validation"),
     "limit": lambda: prompts("owner/long", limit=2),
     "saved": lambda: prompts("owner/saved", limit=2),
@@ -132,6 +142,9 @@ def answers(tmp_path_factory):
         "owner/huge": shards,
         "owner/nets": {file: file.encode() for file in nets},
     }
+    Hub.repositories["owner/demo"] = Hub.repositories["owner/nets"]
+    half = ["unet/config.json", "unet/diffusion_pytorch_model.bin", "unet/diffusion_pytorch_model.fp16.bin"]
+    Hub.repositories["owner/half"] = {file: file.encode() for file in half}
     Hub.repositories["owner/long"] = shards
     Hub.repositories["owner/saved"] = {path.name: path.read_bytes() for path in saved.iterdir()}
     Hub.repositories["owner/large"] = Hub.repositories["owner/saved"]
@@ -194,3 +207,11 @@ def test_what_is_missing_gets_one_line_with_the_remedy(answers):
 def test_only_a_models_own_files_are_downloaded(answers):
     assert answers["subfolder"] == ["config.json", "diffusion_pytorch_model.bin"] and answers["space"] == "model.pth"
     assert fetched("nets") == {"a/b/config.json", "a/b/diffusion_pytorch_model.bin", "model.pth"}
+
+
+def test_a_model_in_a_spaces_subfolder(answers):
+    assert answers["space folder"] == ["config.json", "diffusion_pytorch_model.bin"]
+
+
+def test_a_cache_with_only_the_fp16_variant_opens_offline(answers):
+    assert answers["offline"]["half"] == ["diffusion_pytorch_model.fp16.bin"]

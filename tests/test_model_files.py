@@ -152,7 +152,7 @@ def test_a_controlnet_as_one_file(model, stack):
     expected = picture(backbone, control)
     for form in forms:
         assert np.array_equal(picture(backbone, form), expected), form
-    assert len({hub.sha256(str(form)) for form in forms[:4]}) == len({hub.stamp(str(form)) for form in forms[:4]}) == 4
+    assert len({hub.sha256(str(form)) for form in forms[:4]}) == 4
 
 
 @pytest.mark.parametrize("name", ["flux", "dinov2"])
@@ -174,9 +174,9 @@ def test_a_base_model_as_one_file(model, name):
     expected = picture(load(name, base, sampler_steps=2), base / "control")
     assert np.array_equal(picture(backbone, base / "control"), expected)
 
-    before = backbone.stamp(), backbone.sha256()
+    before = backbone.sha256()
     save({key: 2 * tensor for key, tensor in original_checkpoint(base).items()}, "models/one.safetensors")
-    assert backbone.stamp() != before[0] and backbone.sha256() != before[1]
+    assert backbone.sha256() != before
 
 
 def test_training_from_single_files_with_no_config_anywhere(triplets, monkeypatch):
@@ -206,7 +206,7 @@ def test_folders_with_only_the_fp16_variant(model, name):
         net.save_pretrained(f"{folder}/control", variant=variant, safe_serialization=name == "flux")
     plain, variant = (load(name, folder, sampler_steps=2) for folder in ("plain", "variant"))
     assert np.array_equal(picture(variant, "variant/control"), picture(plain, "plain/control"))
-    assert (variant.stamp(), variant.sha256()) == (plain.stamp(), plain.sha256())
+    assert variant.sha256() == plain.sha256()
 
     shutil.copytree(base / "control", "variant/control", dirs_exist_ok=True)
     assert hub.sha256("variant/control") == hub.sha256(str(base / "control"))  # Full precision goes first.
@@ -224,7 +224,7 @@ def test_only_what_is_needed_is_downloaded(monkeypatch):
         Path(repository, name).touch()
         return Path(repository, name)
 
-    def snapshot(repository, allow_patterns):
+    def snapshot(repository, repo_type, allow_patterns):
         for name in filter_repo_objects(listing, allow_patterns=allow_patterns):
             fetch(repository, name)
         return repository
@@ -251,10 +251,10 @@ def test_a_clone_does_not_hide_a_hub_id():
 def test_wrong_controlnet_files_are_named(model):
     backbone = load("sd15", model("sd"))
     weights = original_unet(model("sd") / "control")
-    torch.save({"weights": weights, "path": Path("an object")}, "objects.pth")
+    torch.save(torch.nn.Linear(1, 1), "object.pth")
     Path("page.pth").write_text("the download failed")
     causes = {
-        "objects.pth": "holds more than tensors",
+        "object.pth": "holds no weights",
         "page.pth": "is damaged",
         save({"lora_up.weight": torch.ones(1)}, "lora.safetensors"): "no ControlNet",
         save(weights | {"difference": torch.ones(1)}, "difference.safetensors"): "differences",

@@ -87,7 +87,7 @@ def test_it_trains_under_torchrun_with_its_own_flag():
     with pytest.raises(UserError, match="target was 0.02"):
         run("train", flags.replace("0.02", "0.03"))
     plugin(OBJECTIVE.replace("square", "abs"))
-    with pytest.raises(UserError, match="plugin_my_stamp was"):
+    with pytest.raises(UserError, match="plugin_my_sha256 was"):
         run("train", flags)
 
 

@@ -53,7 +53,7 @@ def test_the_detector_is_replaced_in_place():
     flags = "--tiny --sampler-steps 1 --detector detector"
     run("curate", f"{flags} --limit 2")
     alter("detector/diffusion_pytorch_model.safetensors")
-    with pytest.raises(UserError, match="detector_stamp was"):
+    with pytest.raises(UserError, match="detector_sha256 was"):
         run("curate", f"{flags} --limit 4")
 
 

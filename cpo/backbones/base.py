@@ -11,7 +11,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from cpo import miniature
-from cpo.backbones import files
+from cpo.backbones import base_models, files
 from cpo.backbones.files import Weights
 from cpo.errors import UserError, require
 from cpo.runtime import hub, memory
@@ -19,8 +19,8 @@ from cpo.runtime.hub import Network
 from cpo.runtime.writing import write
 from cpo.settings import Json, ModelOptions, RunOptions
 
-SAMPLING = 0  # Keys the random stream of generated images; cpo.batches has the others.
-DECODED_PIXELS = 16 * 512**2  # The most at once. The VAE needs more memory than the denoiser, so it has its own parts.
+SAMPLING = 0  # The number of the random stream that generated images start from. cpo.batches has the others.
+DECODED_PIXELS = 16 * 512**2  # The most to decode at once: the VAE needs more memory an image than the denoiser.
 
 
 class Noisy(NamedTuple):
@@ -70,12 +70,12 @@ class Backbone(ABC):
     reads: tuple[str, ...] = ()  # Of --adapter and --adapter-resize.
     half: torch.dtype
     components: tuple[str, ...]  # The base model's subfolders that hold weights.
-    controlnet_class: str  # In diffusers.
+    controlnet_class: str  # Its name in diffusers.
     blocks: tuple[str, ...]  # The classes that are worth compiling.
     sampler: str
     has_miniature = False  # Whether --tiny's models fit it.
     has_sides = True  # Whether CFG runs an unprompted and a prompted half, which --control-side tells apart.
-    vae_overflows = False  # In float16. It then runs in float32.
+    vae_overflows = False  # Whether the VAE overflows in float16, and so must run in float32.
 
     denoiser: Network
     latent_shape: tuple[int, ...]
@@ -98,7 +98,7 @@ class Backbone(ABC):
 
         usual = self.preset(Published(task="", plain="", start="", released=""))["base_model"]
         is_miniature = self.has_miniature and isinstance(s, RunOptions) and s.tiny
-        self.files = files.base_model(s.base_model, self.components, miniature.SCENES if is_miniature else usual)
+        self.files = base_models.find(s.base_model, self.components, miniature.SCENES if is_miniature else usual)
         self.vae_dtype = torch.float32 if self.vae_overflows and self.dtype == torch.float16 else self.dtype
         self.vae = self.place(self.files.load(diffusers.AutoencoderKL, "vae", self.vae_dtype))
         self.vae_scale = 2 ** (len(self.vae.config.block_out_channels) - 1)
@@ -151,11 +151,8 @@ class Backbone(ABC):
         if self.compile([*controlnets, self.vae.decoder], count >= 2000):
             self.compiled_batch = batch_size
 
-    def stamp(self) -> str:
-        """A quick fingerprint of the base model's weights."""
-        return self.files.stamp()
-
     def sha256(self) -> dict[str, str]:
+        """The fingerprint of each of the base model's components, or of its single file."""
         return self.files.sha256()
 
     # ControlNets
@@ -169,7 +166,7 @@ class Backbone(ABC):
             net = self.build_controlnet(config, weights)
         except (UserError, RuntimeError) as error:
             raise UserError(
-                f"The ControlNet '{name}' does not fit {self.s.base_model}: {files.short(error)}. "
+                f"The ControlNet '{name}' does not fit {self.s.base_model}: {hub.short(error)}. "
                 "Check --controlnet, --base-model and --backbone."
             ) from None
         if not trainable:
@@ -193,13 +190,15 @@ class Backbone(ABC):
         raise UserError("this backbone needs its config.json, so name its folder")
 
     def build_controlnet(self, config: Json, weights: Weights) -> Network:
+        import accelerate
         import diffusers
 
         config = {key: value for key, value in config.items() if not key.startswith("_")}
         for key, needed in self.controlnet_needs(config).items():
             found = config.get(key)
             require(found == needed or not (found or needed), f"its {key} is {found}, not {needed}")
-        net = files.empty(getattr(diffusers, self.controlnet_class), config)
+        with accelerate.init_empty_weights():
+            net = getattr(diffusers, self.controlnet_class).from_config(config)
         net.load_state_dict(weights, assign=True)
         return net
 

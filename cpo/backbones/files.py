@@ -1,10 +1,10 @@
-"""Models as people have them: diffusers folders, or single files with diffusers' or the original key names.
+"""ControlNets as people have them: diffusers folders, or single files with diffusers' or the original key names.
 
-A single file holds no config. A ControlNet's comes from the base model and the tensors' shapes, and a base
-model's from a diffusers folder of its kind. diffusers renames the keys.
+A single file holds no config, so that comes from the base model and the file's own keys and shapes.
 """
 
 import json
+import re
 from pathlib import Path
 from typing import TypeAlias
 
@@ -18,123 +18,52 @@ from cpo.settings import Json
 
 Weights: TypeAlias = dict[str, Tensor]
 
-# What a checkpoint's keys start with, for each component. SDXL has the second name for its first text encoder.
-PREFIXES = {
-    "unet": ("model.diffusion_model.",),
-    "vae": ("first_stage_model.",),
-    "text_encoder": ("cond_stage_model.transformer.", "conditioner.embedders.0.transformer."),
-    "text_encoder_2": ("conditioner.embedders.1.model.",),
-}
+# The layer that takes the condition: in diffusers' ControlNets for a UNet, in the original ones, and in FLUX's.
+CONDITION_INPUTS = (
+    "controlnet_cond_embedding.conv_in.weight",
+    "input_hint_block.0.weight",
+    "controlnet_x_embedder.weight",
+)
 
 
-def short(error: Exception) -> str:
-    return " ".join(str(error).split())[:300]
+def under(prefix: str, weights: Weights) -> Weights:
+    return {key.removeprefix(prefix): tensor for key, tensor in weights.items() if key.startswith(prefix)}
 
 
-def empty(kind: Network, config: Json) -> Network:
-    """A diffusers or transformers model whose weights are yet to be assigned."""
-    import accelerate
-
-    with accelerate.init_empty_weights():
-        return kind(kind.config_class(**config)) if hasattr(kind, "config_class") else kind.from_config(config)
-
-
-# Base models
+def unwrapped(name: str, weights: Weights, *known_keys: str) -> Weights:
+    """The model that has one of these keys, without the prefix that a trainer put before them, such as `module.`."""
+    prefixes = {key.removesuffix(known) for known in known_keys for key in weights if key.endswith(known)}
+    require(len(prefixes) < 2, f"'{name}' holds several models, under {sorted(prefixes)}. Save one of them by itself.")
+    return under(min(prefixes, default=""), weights)
 
 
-class Folder:
-    """A base model with a subfolder for each component, here or on the hub."""
-
-    def __init__(self, name: str, components: tuple[str, ...]) -> None:
-        self.name, self.components = name, components
-        if path := hub.local(name):
-            missing = [component for component in components if not (path / component).is_dir()]
-            require(not missing, f"--base-model {name} lacks {missing}. Check it, and check --backbone.")
-
-    def load(self, kind: Network, component: str, dtype: torch.dtype) -> Network:
-        return hub.pretrained(kind, f"{self.name}/{component}", dtype)
-
-    def folder(self, component: str) -> Path:
-        return hub.locate(f"{self.name}/{component}")
-
-    def stamp(self) -> str:
-        return "-".join(hub.stamp(f"{self.name}/{component}") for component in self.components)
-
-    def sha256(self) -> dict[str, str]:
-        return {component: hub.sha256(f"{self.name}/{component}") for component in self.components}
-
-
-class Checkpoint:
-    """A base model as one file. Its configs and tokenizers are those beside it, or else those of `usual`."""
-
-    def __init__(self, name: str, components: tuple[str, ...], usual: str) -> None:
-        require(
-            set(components) <= PREFIXES.keys(),
-            f"--base-model {name} is a single file, but this --backbone needs a diffusers folder. Name one.",
-        )
-        keys = hub.read_weights(name).keys()
-        missing = [part for part in components if not any(key.startswith(PREFIXES[part]) for key in keys)]
-        require(not missing, f"--base-model {name} lacks {missing}. Name a whole checkpoint, and check --backbone.")
-        is_sdxl = any(key.startswith(PREFIXES["text_encoder_2"]) for key in keys)
-        require("text_encoder_2" in components or not is_sdxl, f"--base-model {name} is SDXL. Use --backbone sdxl.")
-        require("v_pred" not in keys, f"--base-model {name} predicts velocity. Choose a model that predicts noise.")
-        path = hub.local(name)
-        self.name = name
-        self.layout = str(path.parent.absolute()) if path and (path.parent / "unet/config.json").exists() else usual
-
-    def load(self, kind: Network, component: str, dtype: torch.dtype) -> Network:
-        config = json.loads(self.folder(f"{component}/config.json").read_bytes())
-        model = empty(kind, config)
-        weights = {key: w for key, w in hub.read_weights(self.name).items() if key.startswith(PREFIXES[component])}
-        try:
-            model.load_state_dict(renamed(weights, component, model), assign=True)
-        except (KeyError, RuntimeError) as error:
-            raise UserError(
-                f"The {component} in --base-model {self.name} is not built like that of {self.layout}: {short(error)}. "
-                "Check --backbone, or put the model's own config folders (unet/config.json and so on) beside it."
-            ) from None
-        return torch.nn.Module.to(model, dtype).eval().requires_grad_(False)
-
-    def folder(self, component: str) -> Path:
-        return hub.locate(f"{self.layout}/{component}")
-
-    def stamp(self) -> str:
-        return hub.stamp(self.name)
-
-    def sha256(self) -> dict[str, str]:
-        return {"checkpoint": hub.sha256(self.name)}
-
-
-def base_model(name: str, components: tuple[str, ...], usual: str) -> Folder | Checkpoint:
-    return Checkpoint(name, components, usual) if hub.is_file(name) else Folder(name, components)
-
-
-def renamed(weights: Weights, component: str, model: Network) -> Weights:
-    """One component of a checkpoint, under the names that `model` has."""
-    from diffusers.loaders import single_file_utils as convert
-
-    if component == "unet":
-        return convert.convert_ldm_unet_checkpoint(weights, model.config)
-    if component == "vae":
-        return convert.convert_ldm_vae_checkpoint(weights, model.config)
-    if component == "text_encoder":
-        weights = convert.convert_ldm_clip_checkpoint(weights)
-    else:
-        weights = convert.convert_open_clip_checkpoint(model, weights, prefix=PREFIXES[component][0])
-    # Whether keys start with text_model depends on the version of transformers. Files also hold unused ones.
-    weights = {key.removeprefix("text_model."): tensor for key, tensor in weights.items()}
-    return {key: weights[key.removeprefix("text_model.")] for key in model.state_dict()}
-
-
-# ControlNets
+def yaml_beside(file: Path) -> list[tuple[str, str]]:
+    """The plain entries, at any depth, of the config that the original code keeps beside a file under its name."""
+    config = file.with_suffix(".yaml")
+    text = config.read_text("utf-8", "replace") if config.is_file() else ""
+    return re.findall(r"""^\s*(\w+): +["']?([\w.+-]+)""", text, re.MULTILINE)
 
 
 def read_controlnet(name: str) -> tuple[Json | None, Weights]:
     """Its config, if it has one, and its weights."""
     path = hub.locate(name)
-    config = (path.parent if path.is_file() else hub.model_folder(name)) / "config.json"
-    is_its_own = path.is_dir() or (path.name.startswith("diffusion_pytorch_model") and config.exists())
-    return json.loads(config.read_bytes()) if is_its_own else None, hub.read_weights(name)
+    config_file = (path.parent if path.is_file() else hub.model_folder(name)) / "config.json"
+    if path.is_dir() or (path.name.startswith("diffusion_pytorch_model") and config_file.exists()):
+        try:
+            config = json.loads(config_file.read_bytes())
+        except ValueError:
+            raise UserError(f"{config_file} is damaged or incomplete. Download or copy it again.") from None
+        pools = config.get("global_pool_conditions")
+    else:  # Its weights look like any other's. ComfyUI goes by the file's name, and the original code by the YAML.
+        config = None
+        is_marked = dict(yaml_beside(path)).get("global_average_pooling", "").lower() == "true"
+        pools = is_marked or path.stem.removesuffix("_fp16").endswith("_shuffle")
+    require(not pools, f"'{name}' is a shuffle ControlNet, which averages its outputs over the image. Choose another.")
+
+    weights = hub.read_weights(name, skip_objects=True)
+    require("difference" not in weights, f"'{name}' holds differences from a base model. Take the whole ControlNet.")
+    # Copied, so that the file does not stay mapped: Windows could then neither delete nor replace it.
+    return config, {key: tensor.clone() for key, tensor in unwrapped(name, weights, *CONDITION_INPUTS).items()}
 
 
 def config_like(unet: Network, widths: tuple[int, ...]) -> Json:
@@ -149,9 +78,6 @@ def config_like(unet: Network, widths: tuple[int, ...]) -> Json:
 
 def controlnet_for(unet: Network, weights: Weights) -> tuple[Json, Weights]:
     """The config that a bare file implies, and its weights under diffusers' names."""
-    require("difference" not in weights, "it holds differences from a base model, so take the whole ControlNet")
-    prefixed = {key.removeprefix("control_model."): w for key, w in weights.items() if key.startswith("control_model.")}
-    weights = prefixed or weights  # The first ControlNets were published in one file with the base model.
     if "input_hint_block.0.weight" in weights:
         weights = from_original_names(weights, unet.config)
     embedding = "controlnet_cond_embedding"
@@ -160,7 +86,25 @@ def controlnet_for(unet: Network, weights: Weights) -> tuple[Json, Weights]:
     widths = [len(weights[f"{embedding}.conv_in.weight"])]
     while (halving := f"{embedding}.blocks.{2 * len(widths) - 1}.weight") in weights:
         widths.append(len(weights[halving]))
-    return config_like(unet, tuple(widths)), weights
+    return config_like(unet, tuple(widths)) | attention_layers(weights, len(unet.down_blocks)), weights
+
+
+def attention_layers(weights: Weights, levels: int) -> Json:
+    """Which blocks attend, and how deeply. SDXL's -mid and -small ControlNets have fewer such layers than the UNet."""
+
+    def attends(block: str) -> bool:
+        return f"{block}.attentions.0.norm.weight" in weights
+
+    def depth(block: str) -> int:
+        return len({key.split(".")[0] for key in under(f"{block}.attentions.0.transformer_blocks.", weights)})
+
+    down = [f"down_blocks.{level}" for level in range(levels)]
+    return {
+        "down_block_types": ["CrossAttnDownBlock2D" if attends(block) else "DownBlock2D" for block in down],
+        "mid_block_type": "UNetMidBlock2DCrossAttn" if attends("mid_block") else "UNetMidBlock2D",
+        # The middle block shares the last level's entry.
+        "transformer_layers_per_block": [depth(block) for block in (*down[:-1], "mid_block")],
+    }
 
 
 def from_original_names(weights: Weights, config: Json) -> Weights:

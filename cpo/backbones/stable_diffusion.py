@@ -11,12 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cpo.backbones import files
+from cpo.backbones import base_models, files
 from cpo.backbones.base import Backbone, Defaults, Noisy, Published
 from cpo.backbones.files import Weights
 from cpo.errors import require
 from cpo.runtime.hub import Network
 from cpo.settings import Json, ModelOptions
+
+# Entries of a UNet's config that ask for class labels, a distilled guidance scale, or other text or latents than ours.
+OTHER_INPUTS = ("class_embed_type", "num_class_embeds", "time_cond_proj_dim", "encoder_hid_dim", "center_input_sample")
 
 
 def run_block(block: Network, h: Tensor, time: Tensor, text: Tensor, **more: Any) -> Any:
@@ -70,19 +73,43 @@ class StableDiffusion(Backbone):
         import transformers
 
         super().__init__(s, device)
+        self.solver: Network = diffusers.UniPCMultistepScheduler.from_config(self.noise_schedule())
+        self.alpha_bar = self.solver.alphas_cumprod.to(device)
         self.denoiser = unet = self.component(diffusers.UNet2DConditionModel, "unet")
+        self.check_inputs(unet)
         self.text_encoder = self.component(transformers.CLIPTextModel, "text_encoder")
         self.tokenizer = transformers.CLIPTokenizer.from_pretrained(self.folder("tokenizer"))
-        self.solver: Network = diffusers.UniPCMultistepScheduler.from_pretrained(self.folder("scheduler"))
-        self.alpha_bar = self.solver.alphas_cumprod.to(device)
-        unusual = unet.config.addition_embed_type != self.added_input or unet.class_embedding
-        require(
-            self.solver.config.prediction_type == "epsilon" and not unusual and not unet.config.center_input_sample,
-            f"{s.base_model} is not built like --backbone {s.backbone} (noise prediction, and the same inputs). "
-            "Check both flags.",
-        )
         multiple = self.vae_scale * 2**unet.num_upsamplers
         require(s.resolution % multiple == 0, f"--resolution must be a multiple of {multiple} for this model.")
+
+    def noise_schedule(self) -> Json:
+        """The scheduler's config. Eq. 1 and the sampler need a model that predicts noise on a schedule of betas."""
+        import diffusers
+
+        config: Json = diffusers.UniPCMultistepScheduler.load_config(self.folder("scheduler"))
+        base, prediction = f"--base-model {self.s.base_model}", config.get("prediction_type", "epsilon")
+        require(prediction == "epsilon", f"{base} has the prediction type {prediction}. {base_models.PREDICT_NOISE}")
+        require(
+            config.get("beta_schedule") or config.get("trained_betas"),
+            f"{base} has another kind of noise schedule ({config.get('_class_name')}). {base_models.PREDICT_NOISE}",
+        )
+        return config
+
+    def check_inputs(self, unet: Network) -> None:
+        """Refuse a UNet that takes more than this backbone gives it."""
+        base, config, channels = f"--base-model {self.s.base_model}", unet.config, self.latent_shape[0]
+        require(
+            config.in_channels == channels,
+            f"{base} takes {config.in_channels} input channels, not the latents' {channels}, as models for inpainting "
+            "and editing do. Choose a text-to-image model.",
+        )
+        require(
+            config.addition_embed_type == self.added_input,
+            f"{base} is not built like --backbone {self.s.backbone}: its addition_embed_type is "
+            f"{config.addition_embed_type}. Check both flags.",
+        )
+        for entry in OTHER_INPUTS:
+            require(not config[entry], f"{base} needs a further input ({entry} in its UNet's config). Choose another.")
 
     def controlnet_needs(self, config: Json) -> Json:
         unet, stages = self.denoiser.config, config.get("conditioning_embedding_out_channels", ())
@@ -90,7 +117,7 @@ class StableDiffusion(Backbone):
         require(config.get("controlnet_conditioning_channel_order", "rgb") == "rgb", "it takes BGR conditions")
         keys = ("in_channels", "layers_per_block", "cross_attention_dim", "addition_embed_type")
         same = {key: unet[key] for key in keys}
-        return same | {"block_out_channels": list(unet.block_out_channels), "global_pool_conditions": False}
+        return same | {"block_out_channels": list(unet.block_out_channels)}
 
     def new_controlnet(self) -> tuple[Json, Weights]:
         unrounded = self.files.load(type(self.denoiser), "unet", torch.float32)
@@ -101,6 +128,12 @@ class StableDiffusion(Backbone):
 
     def build_controlnet(self, config: Json, weights: Weights) -> Network:
         require("dino.conv_out.weight" not in weights, "it has a DINOv2 adapter, so use --backbone dinov2")
+        require(
+            "task_embedding" not in weights, "it is a Union ControlNet, which needs to be told the condition's type"
+        )
+        first = weights.get("controlnet_cond_embedding.conv_in.weight")
+        channels = 3 if first is None else first.shape[1]
+        require(channels == 3, f"it takes {channels}-channel conditions, and ours are RGB images")
         return super().build_controlnet(config, weights)
 
     def tokens(self, tokenizer: Network, prompts: list[str]) -> Tensor:
@@ -164,7 +197,7 @@ class StableDiffusion(Backbone):
             sides = zip(self.negative_text(), text, strict=True)
             text = [torch.cat([negative.expand_as(positive), positive]) for negative, positive in sides]
         self.solver.set_timesteps(self.s.sampler_steps)
-        self.solver.sigmas = self.solver.sigmas.to(self.device, non_blocking=True)  # Or it waits to copy each one.
+        self.solver.sigmas = self.solver.sigmas.to(self.device, non_blocking=True)  # Once, not at every step.
         for t in self.solver.timesteps.tolist():
             x_t = x if cfg == 1 else torch.cat([x, x])
             noisy = self.share(x_t, torch.full((len(x_t),), t, device=self.device), x_t, text)

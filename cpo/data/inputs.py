@@ -16,11 +16,12 @@ DATA_NAMES = ("data", *PATH_FLAGS)  # They may change in a continued run, since 
 
 
 def of_models(s: Common, backbone: Backbone) -> Json:
-    """Stamps of the base model, of the user's plug-ins, and of those other models that are the user's own files."""
+    """The SHA-256 of the base model, of the user's plug-ins, and of the other models that are the user's own files."""
     in_use = s.values().keys() - s.unused()
-    stamps = hub.local_stamps(**{name: getattr(s, name) for name in MODEL_FLAGS if name in in_use})
-    stamps |= {f"plugin_{Path(file).stem}_stamp": hub.stamp(file) for file in s.plugin}
-    return stamps | {"base_model_stamp": backbone.stamp()}
+    names = {flag: getattr(s, flag) for flag in MODEL_FLAGS if flag in in_use}
+    names |= {f"plugin_{Path(file).stem}": file for file in s.plugin}
+    own = {f"{flag}_sha256": hub.sha256(name) for flag, name in names.items() if name and Path(name).exists()}
+    return own | {"base_model_sha256": backbone.sha256()}
 
 
 def to_data(run: Run, data: Data, verb: str) -> None:

@@ -2,19 +2,21 @@
 
 import hashlib
 import pickle
+import re
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from cpo import miniature
 from cpo.errors import UserError, require
+from cpo.runtime.writing import write
 
 Network: TypeAlias = Any  # A model of diffusers, transformers or ultralytics, whose attributes have no types.
 
@@ -28,6 +30,7 @@ WEIGHTS = (
     ["diffusion_pytorch_model.fp16.bin", "pytorch_model.fp16.bin"],
 )
 FILE_SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin", ".json")
+LARGE = 100_000_000  # The bytes of weights above which their SHA-256 is remembered.
 
 
 def is_mistyped_path(path: Path) -> bool:
@@ -90,15 +93,48 @@ def download(name: str) -> Path:
             return Path(huggingface_hub.hf_hub_download(repository, inside, repo_type=kind))
         for weights in WEIGHTS:
             patterns = [f"{inside}/{file}".lstrip("/") for file in [*weights, "*.json", "*.txt", "*.model", "seen.npz"]]
-            folder = Path(str(huggingface_hub.snapshot_download(repository, allow_patterns=patterns)), inside)
+            try:
+                snapshot = huggingface_hub.snapshot_download(repository, repo_type=kind, allow_patterns=patterns)
+            except huggingface_hub.errors.IncompleteSnapshotError as error:  # Offline, another format may be cached.
+                snapshot = error.snapshot_path
+                if not weight_files(Path(snapshot, inside)):
+                    raise
+            folder = Path(str(snapshot), inside)
             if weight_files(folder):
                 break
     require(folder.is_dir(), f"The repository {repository} has no folder '{inside}'. Check the name.")
     return folder
 
 
+def check_whole(file: Path) -> None:
+    """Refuse what a clone without Git LFS, or a broken download, leaves in place of a weights file."""
+    with file.open("rb") as stream:
+        start = stream.read(32)
+    require(
+        not start.startswith(b"version https://git-lfs"),
+        f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull` in its clone, or download the file itself.",
+    )
+    damaged = f"{file} is damaged or incomplete. Download or copy it again."
+    require(not start.startswith(b"PK") or zipfile.is_zipfile(file), damaged)  # What torch.save writes.
+    if file.suffix == ".safetensors":
+        try:
+            safe_open(file, "pt")
+        except SafetensorError:
+            raise UserError(damaged) from None
+
+
 def locate(name: str) -> Path:
-    return local(name) or download(name)
+    """The file or folder, downloaded if need be. Any weights in it are whole."""
+    path = local(name) or download(name)
+    files = weight_files(path)
+    for file in files:
+        check_whole(file)
+    if path.is_dir() and files and (shards := re.search(r"-of-(\d+)", files[0].name)):
+        count = int(shards[1])
+        require(
+            len(files) >= count, f"{path} is incomplete: it has {len(files)} of {count} weights files. Get the rest."
+        )
+    return path
 
 
 def model_folder(name: str) -> Path:
@@ -110,29 +146,49 @@ def model_folder(name: str) -> Path:
 
 
 class Ignored:
-    """Stands in for the training callback that the original Stable Diffusion checkpoints name beside their weights."""
+    """Stands in for any object that a trainer pickled beside its weights, so that none of that object's code runs."""
+
+    def __init__(self, *_: object) -> None: ...
+
+    def __setstate__(self, _: object) -> None: ...
 
 
-def read_tensors(file: Path, lazily: bool = False) -> Any:
-    """Nothing but tensors and plain values is unpickled."""
-    callback = (Ignored, "pytorch_lightning.callbacks.model_checkpoint.ModelCheckpoint")
+def read_tensors(file: Path, skip_objects: bool = False) -> Any:
+    """Nothing but tensors and plain values is unpickled. Any other object is refused, or else skipped."""
     try:
         if file.suffix == ".safetensors":
             return load_file(file)
-        with torch.serialization.safe_globals([callback]):
-            return torch.load(file, "cpu", weights_only=True, mmap=lazily and zipfile.is_zipfile(file))
-    except (pickle.UnpicklingError, SafetensorError, EOFError, RuntimeError, IndexError, KeyError):
+        skips = skip_objects and zipfile.is_zipfile(file)  # torch's format before 1.6 cannot be listed or mapped.
+        objects = torch.serialization.get_unsafe_globals_in_checkpoint(file) if skips else []
+        with torch.serialization.safe_globals([(Ignored, name) for name in objects]):
+            return torch.load(file, "cpu", weights_only=True, mmap=skips)
+    except (pickle.UnpicklingError, EOFError, RuntimeError, ValueError, IndexError, KeyError):
         raise UserError(f"{file} is damaged, or holds more than tensors. Replace it with a good copy.") from None
 
 
-def read_weights(name: str) -> dict[str, torch.Tensor]:
+def flattened(stored: object, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in nested dictionaries, under dotted keys. Where one has a state_dict, only that counts."""
+    if isinstance(stored, torch.Tensor):
+        yield prefix.removesuffix("."), stored
+    elif isinstance(stored, dict) and "state_dict" in stored:
+        yield from flattened(stored["state_dict"], prefix)
+    elif isinstance(stored, dict):
+        for key, value in stored.items():
+            yield from flattened(value, f"{prefix}{key}.")
+
+
+def read_weights(name: str, skip_objects: bool = False) -> dict[str, torch.Tensor]:
+    """The tensors may be mapped from their files."""
     state: dict[str, torch.Tensor] = {}
     for file in weight_files(locate(name)):
-        stored = read_tensors(file, lazily=file.suffix == ".ckpt")  # Those are large, and read once a component.
-        if isinstance(stored, dict):
-            state |= stored.get("state_dict", stored)
+        state.update(flattened(read_tensors(file, skip_objects)))
     require(state, f"'{name}' holds no weights. Name the weights file itself.")
     return state
+
+
+def short(error: Exception) -> str:
+    """A library's message, on one line."""
+    return " ".join(str(error).split())[:300]
 
 
 def pretrained(kind: Network, name: str, dtype: torch.dtype = torch.float32) -> Network:
@@ -143,7 +199,10 @@ def pretrained(kind: Network, name: str, dtype: torch.dtype = torch.float32) -> 
     transformers.logging.set_verbosity_error()  # Its loading report would repeat the check below.
     folder = model_folder(name)
     variant = "fp16" if ".fp16" in weight_files(folder)[0].name else None
-    model, info = kind.from_pretrained(folder, dtype=dtype, variant=variant, output_loading_info=True)
+    try:
+        model, info = kind.from_pretrained(folder, dtype=dtype, variant=variant, output_loading_info=True)
+    except (OSError, ValueError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise UserError(f"'{name}' does not load as a {kind.__name__}: {short(error)} Check its files.") from None
     missing = sorted(key for key in info["missing_keys"] if not any(part in key for part in NEVER_USED))
     require(not missing, f"'{name}' lacks weights that {type(model).__name__} needs, such as {missing[:1]}.")
     return model.eval().requires_grad_(False)
@@ -154,32 +213,36 @@ NEVER_USED = ("neck.fusion_stage.layers.0.residual_layer1", "swin.layernorm", "n
 
 
 def sha256(name: str) -> str:
-    """Of the weights file, as the hub lists it; of the files in order, if there are several."""
+    """A model's fingerprint: of its weights file, as the hub lists it, or of its files in order if it has several.
+
+    Large weights are read only once. Their digest is kept in the hub's cache, under their paths, sizes and times.
+    """
+    from huggingface_hub.constants import HF_ASSETS_CACHE
+
     if name == NEW:
         return name
+    files = weight_files(locate(name))
+    stats = [(str(path.resolve()), path.stat()) for path in files]
+    if sum(stat.st_size for _, stat in stats) < LARGE:
+        return digest_of(files)
+    state = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
+    note = Path(HF_ASSETS_CACHE, "cpo", hashlib.sha256(ascii(state).encode()).hexdigest())
+    with suppress(OSError):
+        if known := note.read_text():  # It is empty while another process rewrites it.
+            return known
+    digest = digest_of(files)
+    with suppress(OSError):  # The cache may be read-only.
+        write(note, digest)
+    return digest
+
+
+def digest_of(files: list[Path]) -> str:
     digest = hashlib.sha256()
-    for path in weight_files(locate(name)):
+    for path in files:
         with path.open("rb") as file:
             while chunk := file.read(1 << 24):
                 digest.update(chunk)
     return digest.hexdigest()
-
-
-def stamp(name: str) -> str:
-    """A quick fingerprint of a model's weights. Of a large file it reads 256 evenly spaced pieces."""
-    digest = hashlib.sha256()
-    for path in weight_files(locate(name)):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for start in range(0, size, max(1 << 16, size // 256)):
-                file.seek(start)
-                digest.update(file.read(1 << 16))
-    return digest.hexdigest()[:16]
-
-
-def local_stamps(**names: str) -> dict[str, str]:
-    """For each flag that names a file or folder of the user's, which may change under its name, the stamp."""
-    return {f"{flag}_stamp": stamp(name) for flag, name in names.items() if name and Path(name).exists()}
 
 
 def public(name: str) -> str:

@@ -31,11 +31,13 @@ def name_of(location: str) -> str:
 
 def front_matter(settings: Json) -> str:
     base = settings["base_model"]
-    licence = LICENCES.get(base, "other")
+    licence = LICENCES.get(base, "same-as-the-base-model")
     lines = ["library_name: diffusers", "tags: [controlnet, condition-preference-optimization]"]
-    lines.append(f"license: {licence if licence in HUB_LICENCES else 'other'}")
+    lines += [f"license: {licence}"] if licence in HUB_LICENCES else ["license: other", f"license_name: {licence}"]
     if base in LICENCES and not base.startswith("miniature:"):
         lines.append(f"base_model: {base}")
+        if licence not in HUB_LICENCES:
+            lines.append(f"license_link: https://huggingface.co/{base}/blob/main/LICENSE.md")
     return "\n".join(["---", *lines, "---"])
 
 
