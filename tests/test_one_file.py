@@ -40,7 +40,7 @@ def test_its_loss_and_gradient_are_those_of_train_py(example):
         for parameter in policy.net.parameters():
             parameter += 0.01 * torch.randn(parameter.shape)
     examples = triplets.examples(range(4))
-    batch = batches.collate(examples, backbone, batches.Slot(1, range(4), 4))
+    batch = batches.collate(examples, backbone, batches.MicroBatch(1, range(4), 4))
 
     torch.manual_seed(1)  # The example's own draws, in its order.
     vae_noise, draws = torch.randn(batch.vae_noise.shape), []
