@@ -9,18 +9,20 @@ from http.server import ThreadingHTTPServer
 
 import pytest
 from helpers import ROOT, command
-from PIL import Image
 from test_hub import Hub
-
-from cpo import images
+from test_sharing import PICTURE, saved
 
 CLIENT = """
 import datasets, json
 from helpers import data
+from cpo import images
 
 datasets.config.USE_PARQUET_EXPORT = False  # That would ask another host.
-opened = [data(name, limit=2) for name in ("owner/loose", "owner/zipped")]
-print(json.dumps([[int(one.parse(index).image.max()) for index in range(one.count)] for one in opened]))
+found = {}
+for name in ("loose", "zipped", "listed", "listed_zip"):
+    opened = data(f"owner/{name}", limit=2)
+    found[name] = [images.file_bytes(opened.parse(index).file).hex() for index in range(opened.count)]
+print(json.dumps(found))
 """
 
 
@@ -28,14 +30,20 @@ class Folders(Hub):
     repositories, fetched = {}, []
 
 
-@pytest.mark.slow
-def test_the_first_rows_are_kept_with_their_pictures(tmp_path):
-    pictures = {f"{level}.png": images.png(Image.new("L", (64, 64), level)) for level in (10, 20, 30)}
+def zipped(files):
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name, content in pictures.items():
+        for name, content in files.items():
             archive.writestr(name, content)
-    Folders.repositories = {"owner/loose": pictures, "owner/zipped": {"all.zip": buffer.getvalue()}}
+    return {"all.zip": buffer.getvalue()}
+
+
+@pytest.mark.slow
+def test_the_first_rows_are_kept_with_their_own_bytes(tmp_path):
+    pictures = {f"{number}.jpg": saved("JPEG", PICTURE.rotate(30 * number), quality=95) for number in range(3)}
+    listed = pictures | {"metadata.csv": b"file_name,text\n0.jpg,a\n1.jpg,b\n2.jpg,c\n"}
+    kinds = {"loose": pictures, "zipped": zipped(pictures), "listed": listed, "listed_zip": zipped(listed)}
+    Folders.repositories = {f"owner/{name}": files for name, files in kinds.items()}
     with ThreadingHTTPServer(("127.0.0.1", 0), Folders) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
@@ -46,4 +54,6 @@ def test_the_first_rows_are_kept_with_their_pictures(tmp_path):
     offline = command("-c", CLIENT, env=environment | {"HF_HUB_OFFLINE": "1"})
     for done in (online, offline):
         assert done.returncode == 0, done.stderr
-        assert json.loads(done.stdout) == [[10, 20], [10, 20]]
+        first_two = [pictures["0.jpg"].hex(), pictures["1.jpg"].hex()]
+        assert [name for name, found in json.loads(done.stdout).items() if found == first_two] == list(kinds)
+    assert not {"owner/loose/2.jpg", "owner/listed/2.jpg"} & set(Folders.fetched)

@@ -77,6 +77,8 @@ def with_bytes(table: pa.Table) -> pa.Table:
 
 def save_first_rows(stream: Any, limit: int, path: Path) -> None:
     """Counts by itself, since `take` on a stream of Arrow tables reads all of it first."""
+    if stream.features:
+        stream = stream.decode(False)  # Or `datasets` would decode each JPEG and compress it again.
     tables = stream.with_format("arrow").iter(min(limit, 64))
     first = next(tables)
     with closing(tables), path.open("wb") as sink, pa.ipc.new_stream(sink, first.schema) as writer:
