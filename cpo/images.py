@@ -50,8 +50,11 @@ def file_bytes(cell: Cell) -> bytes:
     return cell
 
 
-def decode(cell: Cell) -> Image.Image:
-    """The picture upright, in its own mode. Arrays and nested lists count as pictures."""
+def decode(cell: Cell, enough: int = 0) -> Image.Image:
+    """The picture upright, in its own mode. Arrays and nested lists count as pictures.
+
+    If `enough` pixels a side will do, a large JPEG is decoded at a smaller scale, which is much faster.
+    """
     if isinstance(cell, Image.Image):
         return cell
     try:
@@ -64,6 +67,8 @@ def decode(cell: Cell) -> Image.Image:
         image = Image.open(io.BytesIO(content), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise BadRow(f"{image.width} x {image.height} is past the limit of {MAX_PIXELS:,} pixels; scale it down")
+        if enough:
+            image.draft(None, (enough, enough))
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
     except Image.UnidentifiedImageError as error:

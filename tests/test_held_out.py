@@ -261,24 +261,33 @@ def test_curated_data_is_moved_without_its_source(capsys, monkeypatch):
     assert scored(next_command(capsys))[1] == len(held) - len(held) // 2
 
 
-@pytest.mark.parametrize(("task", "column"), [("pose", "keypoints"), ("ade20k", "my_maps")])
-def test_carried_rows_keep_their_captions_and_labels(task, column):
-    for split, indices in {"train": range(2), "val": range(2, 5), "test": range(5, 7)}.items():
-        Path(photographs(f"photos/{split}/images", indices), "..", column).resolve().mkdir()
-        for index in indices:
-            label = scenes.scene("tuning", index)[data("scenes:test", task).task.column]
-            if task == "pose":
-                Path(f"photos/{split}/{column}/{index:03}.json").write_text(
-                    json.dumps(label, default=lambda array: array.tolist())
-                )
-            else:
-                Image.fromarray(label).save(f"photos/{split}/{column}/{index:03}.png")
-    run("curate", f"--task {task} --tiny --sampler-steps 1 --data photos --condition-column {column}")
+def assert_same_examples(carried, source):
+    for a, b in zip(carried.examples(range(carried.count)), source.examples(range(source.count)), strict=True):
+        assert (a.prompt, a.key) == (b.prompt, b.key) and a.prompt
+        np.testing.assert_array_equal(a.c, b.c)
+
+
+@pytest.mark.parametrize("task", ["pose", "ade20k"])
+def test_carried_rows_keep_their_captions_and_labels(task):
+    column, records = data("scenes:test", task).task.column, []
+    for index, split in enumerate(["train", "train", "val", "val", "val", "test", "test"]):
+        photographs("photos", [index], captions=False)
+        label = scenes.scene("tuning", index)[column]
+        if task == "ade20k":
+            Image.fromarray(label).save(label := f"photos/{index}-map.png")
+        records.append({"image": f"photos/{index:03}.png", "words": f"no. {index}", "mine": label, "split": split})
+    Path("table.jsonl").write_text("\n".join(json.dumps(one, default=lambda array: array.tolist()) for one in records))
+    flags = "--data table.jsonl --condition-column mine --prompt-column words"
+    run("curate", f"--task {task} --tiny --sampler-steps 1 {flags}")
     for ours, theirs in (("held-out", "validation"), ("test", "test")):
-        carried, source = data(f"out:{ours}", task), data(f"photos:{theirs}", task, condition_column=column)
-        for a, b in zip(carried.examples(range(carried.count)), source.examples(range(source.count)), strict=True):
-            assert (a.prompt, a.key) == (b.prompt, b.key) and a.prompt
-            np.testing.assert_array_equal(a.c, b.c)
+        source = data(f"table.jsonl:{theirs}", task, condition_column="mine", prompt_column="words")
+        assert_same_examples(data(f"out:{ours}", task), source)
+
+
+def test_carried_coco_records(real):
+    name = real / "coco_keypoints/person_keypoints.json"
+    run("curate", f"--task pose --tiny --sampler-steps 1 --data {name} --hold-out 0.5")
+    assert_same_examples(data("out:held-out", "pose"), data(f"{name}:held-out-0.5", "pose"))
 
 
 @pytest.mark.parametrize(("stage", "flags", "more"), [("curate", SHARED, "--limit"), ("train", PLAIN, "--steps")])

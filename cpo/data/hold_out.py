@@ -78,7 +78,7 @@ class Look(NamedTuple):
 
 def look(source: Source, column: str, index: int) -> Look:
     try:
-        picture = images.rgb(images.decode(source.row(index).get(column)))
+        picture = images.rgb(images.decode(source.row(index).get(column), enough=256))
     except BadRow:
         return Look()
     small = picture.convert("L").resize((4 * HASH_SIDE, 4 * HASH_SIDE), Image.Resampling.LANCZOS)  # As pHash does.
