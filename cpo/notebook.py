@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from ipywidgets import ValueWidget, VBox
     from matplotlib.figure import Figure
 
+WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+
 
 def with_sliders(draw: Callable[..., "Figure"], **sliders: "ValueWidget") -> "VBox":
     """Show draw(**values), and redraw it as a slider moves. A viewer without widgets shows the first figure."""
@@ -25,5 +27,6 @@ def with_sliders(draw: Callable[..., "Figure"], **sliders: "ValueWidget") -> "VB
         slider.observe(redraw, "value")
     redraw()
     box = ipywidgets.VBox([*sliders.values(), picture])
-    display(box._repr_mimebundle_() | {"image/png": bytes(picture.value)}, raw=True)
+    view = {"version_major": 2, "version_minor": 0, "model_id": box.model_id}  # The same in ipywidgets 7 and 8.
+    display({WIDGET_VIEW: view, "image/png": bytes(picture.value), "text/plain": "A figure with sliders"}, raw=True)
     return box

@@ -1,7 +1,6 @@
 """The three stages on the miniature, as the commands that a user would type."""
 
 import json
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -18,7 +17,7 @@ HEADLINES = {"pose": ("mean_oks", "mean OKS"), "ade20k": ("score", "mIoU"), "can
 
 def run(stage: str, *flags: object) -> None:
     words = [str(flag) for flag in flags]
-    print(f"\n$ {hints.program(stage)} {shlex.join(words)}", flush=True)
+    print(f"\n$ {hints.program(stage)} {hints.joined(words)}", flush=True)
     if code := subprocess.run([sys.executable, "-m", "cpo", stage, *words]).returncode:
         sys.exit(code)
 

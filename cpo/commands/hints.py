@@ -1,12 +1,16 @@
 """The commands that a stage suggests."""
 
 import itertools
+import re
 import shlex
+import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from cpo.settings import Common, Json, flag
 
 CLONE = Path(__file__).resolve().parents[2]
+ON_WINDOWS = sys.platform == "win32"
 
 # What the next stage must share with this one. A stage adds its own.
 LEADING = ("plugin", "backbone", "tiny")
@@ -16,12 +20,26 @@ CARRIED = (
 )
 
 
+def quoted(word: str) -> str:
+    """For this system's shell. Of Windows' two, cmd knows only double quotes, and PowerShell splits at a comma."""
+    if not ON_WINDOWS:
+        return shlex.quote(word)
+    if re.fullmatch(r"[\w.:/\\=+-]+", word):
+        return word
+    escaped = re.sub(r'(\\+)(?="|\Z)', r"\1\1", word).replace('"', '""')  # Backslashes count only before a quote.
+    return f'"{escaped}"'
+
+
+def joined(words: Iterable[str]) -> str:
+    return " ".join(map(quoted, words))
+
+
 def program(stage: str) -> str:
     """How to run a stage: through `cpo` if that is installed, else as its file in the clone."""
     if (CLONE / "cpo/stages/train.py").exists():
         return f"cpo {stage}"
     file = f"{stage}.py" if Path.cwd() == CLONE else str(CLONE / f"{stage}.py")
-    return f"python {shlex.quote(file)}"
+    return f"python {quoted(file)}"
 
 
 def words(name: str, value: object) -> list[str]:
@@ -41,7 +59,7 @@ def command(stage: str, s: Common, own: Json, carried: tuple[str, ...] = ()) -> 
         return {name: getattr(s, name) for name in names if name in s.given and name not in own}
 
     flags = {"task": s.task} | given(*LEADING) | own | given(*CARRIED, *carried)
-    return f"{program(stage)} {shlex.join(word for name, value in flags.items() for word in words(name, value))}"
+    return f"{program(stage)} {joined(word for name, value in flags.items() for word in words(name, value))}"
 
 
 def unused_folder(name: str) -> str:

@@ -76,6 +76,9 @@ class World:
 
 
 def choose_device(s: RunOptions) -> torch.device:
+    require(
+        s.device != "mps", "A Mac's GPU is not supported. Use --device cpu; docs/platforms.md says what runs there."
+    )
     require(s.device in ("auto", "cuda", "cpu"), "--device is auto, cuda or cpu. Pick GPUs with CUDA_VISIBLE_DEVICES.")
     if s.device == "cpu" or (s.device == "auto" and s.tiny and not torch.cuda.is_available()):
         return torch.device("cpu")
