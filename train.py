@@ -50,7 +50,7 @@ class Settings(TrainingOptions):
     reversed_hinge: float = 0.0
     """The share of the loss given to the released code's reversed hinge, where it is 0.1."""
     anchor: float
-    """Ours: the weight of the term that keeps CPO from shifting the colours. 0 turns it off."""
+    """Ours: the weight of the term that keeps the colours from shifting. 0 turns it off."""
     guidance_weight: float = 2.0
     """w in the guided loss: how far beyond the starting model its target lies."""
     reward_model: str
@@ -165,7 +165,9 @@ def guided(models: Models, batch: Batch, s: Settings) -> Terms:
         (controlled,) = reference((x_t, c))
         uncontrolled = reference.without_control(x_t, c)
     (prediction,) = policy((x_t, c))
-    return {"loss": loss.guided_loss(prediction, controlled, uncontrolled, s.guidance_weight)}
+    distance = loss.guided_loss(prediction, controlled, uncontrolled, s.guidance_weight)
+    anchor = loss.anchor(prediction, controlled)
+    return {"loss": distance + s.anchor * anchor, "guided_loss": distance, "anchor_loss": anchor}
 
 
 def diffusion(models: Models, batch: Batch, s: Settings) -> Terms:

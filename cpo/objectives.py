@@ -49,7 +49,7 @@ class RecipeChanges(TypedDict, total=False):
 
 CPO_FLAGS = ("beta", "margin", "reg_weight", "regulariser", "reversed_hinge", "anchor")
 REWARD_FLAGS = ("reward_model", "reward_weight", "reward_max_t")
-GUIDED_FLAGS = ("guidance_weight",)
+GUIDED_FLAGS = ("guidance_weight", "anchor")
 
 
 @dataclass(frozen=True)

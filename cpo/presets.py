@@ -289,6 +289,7 @@ def for_training(choice: Choice) -> Json:
         "hold_out": hold_out.DEFAULT,
         "val_data": chosen.val_data if is_published(data) else "auto",
         "cfg": chosen.guidance,
+        "fid_model": chosen.fid_model,
         "reward_model": chosen.reward_model,
     }
     return shared(choice) | inputs | asdict(recipe(choice, name))

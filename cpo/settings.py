@@ -188,8 +188,10 @@ class TrainingOptions(Common):
     """How many checkpoints to keep."""
     publish: Literal["last", "best"]
     """What controlnet/ gets. best: of the checkpoints and their blends with the start, the best within budget."""
-    quality_budget: float = 0.1
-    """With --publish best: the share by which patch_fid may exceed the start's."""
+    fid_model: str
+    """With --publish best: the model for validation's FID, as in evaluate.py. With none, patch_fid serves."""
+    fid_budget: float = 0.02
+    """With --publish best: the share by which validation's FID may exceed the start's."""
     colour_budget: float | None
     """With --publish best: the largest colour shift from the start's images, in Lab units."""
     hold_out: float
@@ -204,13 +206,13 @@ class TrainingOptions(Common):
     def check(self) -> None:
         super().check()
         self.at_least(1, "steps", "batch_size", "micro_batch_size", "save_every", "keep", "val_limit", "val_every")
-        self.at_least(0, "lr", "warmup", "cfg", "quality_budget", "colour_budget")
+        self.at_least(0, "lr", "warmup", "cfg", "fid_budget", "colour_budget")
         self.at_least(self.steps, "decay_steps")
         require(0 <= self.prompt_dropout <= 1, "--prompt-dropout is a share. Give a value from 0 to 1.")
         check_hold_out(self.hold_out)
 
     def unused(self) -> set[str]:
-        budgets = {"quality_budget", "colour_budget"}
+        budgets = {"fid_model", "fid_budget", "colour_budget"}
         if self.val_data == "none":
             return {*VALIDATION_FLAGS, *budgets, "publish"}
         return budgets if self.publish == "last" else set()

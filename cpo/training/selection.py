@@ -21,7 +21,7 @@ from cpo.training.logs import Log
 from cpo.training.state import TrainState, Weights
 from cpo.training.validation import Candidate, Validation
 
-BLENDS = (0.7, 0.5, 0.35, 0.2, 0.1)  # Tried in turn, when a checkpoint is over budget.
+BLENDS = (0.8, 0.6, 0.4, 0.2)  # Tried in turn, when a checkpoint is over budget.
 PATIENCE = 2  # Validations in a row that find only harm, before training stops.
 
 
@@ -46,7 +46,7 @@ class Selection:
         self.folder = Path(self.s.out, "validation")
         self.latest: Candidate | None = None
 
-        settings = [getattr(self.s, name) for name in VALIDATION_FLAGS if name != "val_every"]
+        settings = [getattr(self.s, name) for name in (*VALIDATION_FLAGS, "fid_model") if name != "val_every"]
         self.method = [settings, self.world.on_first(lambda: contents.digest(validation.data, validation.count))]
         path = self.folder / "candidates.json"
         saved: Json = self.world.on_first(lambda: json.loads(path.read_bytes()) if log.rows and path.exists() else {})
@@ -87,9 +87,10 @@ class Selection:
 
     def is_within_budget(self, candidate: Candidate) -> bool:
         s, start = self.s, self.known["start"]
-        keeps_texture = candidate.values["patch_fid"] <= (1 + s.quality_budget) * start.values["patch_fid"]
+        key = "fid" if "fid" in candidate.values.keys() & start.values.keys() else "patch_fid"
+        keeps_fid = candidate.values[key] <= (1 + s.fid_budget) * start.values[key]
         keeps_colour = s.colour_budget is None or self.colour_shift(candidate) <= s.colour_budget
-        return s.publish == "last" or (keeps_texture and keeps_colour)
+        return s.publish == "last" or (keeps_fid and keeps_colour)
 
     def keep_if_best(self, weights: Weights, candidate: Candidate) -> None:
         best = self.known.get("best")

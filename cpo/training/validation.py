@@ -13,7 +13,7 @@ from cpo.data.dataset import Data, chunks
 from cpo.data.examples import Example, detect_conditions, usable
 from cpo.errors import require
 from cpo.metrics import bootstrap, scoring
-from cpo.metrics.quality import frechet_distance, mean_colour
+from cpo.metrics.quality import Quality, frechet_distance, mean_colour
 from cpo.models import Model
 from cpo.runtime.distributed import World
 from cpo.settings import TrainingOptions
@@ -32,7 +32,7 @@ class Candidate:
 
     step: int
     blend: float  # The share of the way from the start's weights to those of the step.
-    values: dict[str, float]  # The task's scores, and patch_fid.
+    values: dict[str, float]  # The task's scores, FID where it is measured, and patch_fid.
     by_example: dict[str, float]  # Signed so that higher is better.
     colour: list[float]  # The images' mean L, a and b.
 
@@ -55,13 +55,20 @@ class Candidate:
         return bool(-gain > np.clip(high - gain, NEGLIGIBLE * score, GROSS * score))
 
 
+class Look(NamedTuple):
+    """What the measures of quality need of one image."""
+
+    features: np.ndarray | None  # For FID.
+    patches: np.ndarray
+    colour: np.ndarray
+
+
 class Generation(NamedTuple):
     """What is kept of one generated image."""
 
     example: int
     control: Statistics
-    patches: np.ndarray
-    colour: np.ndarray
+    look: Look
 
 
 def latent_patches(backbone: Backbone, pictures: list[np.ndarray]) -> list[np.ndarray]:
@@ -86,7 +93,8 @@ class Validation:
         self.task.model(self.task.judge)
         self.count = min(data.count, s.val_limit)
         self.keys = set(data.twin_keys)  # Of the pictures scored, and of their twins.
-        self.real_patches: dict[int, np.ndarray] = {}
+        self.quality = Quality(s.fid_model if s.publish == "best" else "none", "none", world.device, s.resolution)
+        self.real: dict[int, Look] = {}
 
         examples = data.examples(world.share(range(self.count)))
         if data.kind != "images":  # A drawn condition cannot be scored against, so it is detected again.
@@ -100,22 +108,26 @@ class Validation:
         repeats = self.s.val_limit // self.count if self.s.publish == "best" else 1
         return [replace(one, index=repeat * self.count + one.index) for repeat in range(repeats) for one in examples]
 
+    def looks(self, backbone: Backbone, pictures: list[np.ndarray]) -> list[Look]:
+        features = self.quality.measure(pictures).features or [None] * len(pictures)
+        return list(map(Look, features, latent_patches(backbone, pictures), map(mean_colour, pictures)))
+
     def score(
         self, model: Model, step: int, blend: float, trained_on: Collection[int]
     ) -> tuple[Candidate, list[list[np.ndarray]]]:
         """Also returns the first examples' real image, condition and generated image."""
         made: dict[int, Generation] = {}
         shown: dict[int, list[np.ndarray]] = {}
-        if not self.real_patches:
-            patches = latent_patches(model.backbone, [example.image for example in self.examples])
-            self.real_patches = self.world.merge(dict(zip([one.index for one in self.examples], patches, strict=True)))
+        if not self.real:
+            for examples in map(list, chunks(self.examples, BATCH)):
+                looks = self.looks(model.backbone, [example.image for example in examples])
+                self.real |= {example.index: look for example, look in zip(examples, looks, strict=True)}
+            self.real = self.world.merge(self.real)
         for examples in map(list, chunks(self.requests(trained_on), BATCH)):
             pictures = model.generate(examples, 0, self.s.cfg)
-            control, patches = scoring.control(self.task, examples, pictures), latent_patches(model.backbone, pictures)
+            control, looks = scoring.control(self.task, examples, pictures), self.looks(model.backbone, pictures)
             for i, (example, picture) in enumerate(zip(examples, pictures, strict=True)):
-                made[example.index] = Generation(
-                    example.index % self.count, control[i], patches[i], mean_colour(picture)
-                )
+                made[example.index] = Generation(example.index % self.count, control[i], looks[i])
                 self.keys.add(example.key)
                 if len(shown) < SHOWN:
                     shown[example.index] = [example.image, example.c, picture]
@@ -134,9 +146,12 @@ class Validation:
             control.setdefault(one.example, []).append(one.control)
         scores = task.score(list(control.values()), np.ones((1, len(control))))
         values = {name: float(value[0]) for name, value in scores.items()}
-        real = np.concatenate([self.real_patches[index] for index in control])
-        values["patch_fid"] = frechet_distance(real, np.concatenate([one.patches for one in generations]))
+        real_features, real_patches, _ = zip(*(self.real[index] for index in control), strict=True)
+        features, patches, colours = zip(*(one.look for one in generations), strict=True)
+        if self.quality.fid and len(control) > 1:
+            values["fid"] = frechet_distance(np.array(real_features), np.array(features))
+        values["patch_fid"] = frechet_distance(np.concatenate(real_patches), np.concatenate(patches))
 
         sign = 1 if task.higher_is_better else -1
         by_example = {str(i): sign * float(np.mean(list(map(task.score_one, own)))) for i, own in control.items()}
-        return Candidate(step, blend, values, by_example, np.mean([one.colour for one in generations], 0).tolist())
+        return Candidate(step, blend, values, by_example, np.mean(colours, axis=0).tolist())
