@@ -14,7 +14,7 @@ from cpo.data import held_out_data
 from cpo.data.dataset import Data
 from cpo.errors import Stopped, require
 from cpo.objectives import OBJECTIVES, Models
-from cpo.runtime import seen, signals
+from cpo.runtime import hub, seen, signals
 from cpo.runtime.runs import Run
 from cpo.runtime.seen import Seen
 from cpo.runtime.writing import write
@@ -26,6 +26,7 @@ from cpo.training.state import TrainState, Weights
 from cpo.training.validation import Candidate, Validation
 
 PATIENCE = 20  # Steps in a row that may be skipped, or change nothing, before the run stops.
+FREE_SCALES = [1, 1.5, 2]
 
 
 @dataclass
@@ -154,21 +155,26 @@ class Monitor(ExitStack):
                 self.world.say(f"The best validated weights, of step {selection.known['best'].step}, are in {best}")
         if bad := self.world.merge(self.data.bad):
             self.world.say(f"Skipped {len(bad)} bad rows, named above.")
-        self.world.say(f"Next: {self.next_command(result)}")
+        self.world.say(self.world.on_first(lambda: self.what_next(result)))
         return Trained(self.out, result, best if best.exists() else None, self.log.rows, self.scores.rows)
 
-    def scoring_flags(self) -> Json:
-        """The data to score the result on, which neither trained nor chose it. Empty for evaluate.py's default."""
-        s = self.s
-        if self.validation and s.publish == "last" and "val_data" in s.given and self.validation.is_held_out:
-            return held_out_data.reading_flags(self.validation.data.s)
-        if presets.is_published(s.data):
-            return {}
-        return held_out_data.for_scoring(s, self.data) or {}
+    def scoring_flags(self) -> Json | None:
+        """evaluate.py's flags for data that neither trained nor chose the result. None if there is no such data."""
+        s, validation = self.s, self.validation
+        if validation and validation.is_held_out and "val_data" in s.given and s.publish == "last":
+            return held_out_data.reading_flags(validation.data.s)
+        return {} if presets.is_published(s.data) else held_out_data.for_scoring(s, self.data)
 
-    def next_command(self, result: Path) -> str:
-        s = self.s
+    def what_next(self, result: Path) -> str:
+        """The evaluation to run. On a user's data it also tries the settings that cost no training."""
+        s, data = self.s, self.scoring_flags()
         start = s.controlnet if "controlnet" in s.given else OBJECTIVES[s.objective].recipe.get("controlnet", "start")
-        flags: Json = {"controlnet": [start, result]} | self.scoring_flags()
+        flags: Json = {"controlnet": [start, result]} | ({"data": "OTHER_PICTURES"} if data is None else data)
+        if not presets.is_published(s.data) and s.controlnet != hub.NEW:
+            sides = ["both", "prompted"] if BACKBONES[s.backbone].has_sides else ["both"]
+            flags |= {"control_scale": FREE_SCALES, "control_side": sides}
         flags["out"] = hints.unused_folder(str(self.out / "evaluation"))
-        return hints.command("evaluate", s, flags, ("cfg", "sampler_steps"))
+        command = hints.command("evaluate", s, flags, ("cfg", "sampler_steps", "fid_model"))
+        return (
+            f"Next: {command}" if data is not None else f"No picture is left to score it on. Name others in: {command}"
+        )
