@@ -171,7 +171,7 @@ class Monitor(ExitStack):
         start = s.controlnet if "controlnet" in s.given else OBJECTIVES[s.objective].recipe.get("controlnet", "start")
         flags: Json = {"controlnet": [start, result]} | ({"data": "OTHER_PICTURES"} if data is None else data)
         if not presets.is_published(s.data) and s.controlnet != hub.NEW:
-            sides = ["both", "prompted"] if BACKBONES[s.backbone].has_sides else ["both"]
+            sides = ["both", "prompted"] if self.models.backbone.has_sides else ["both"]
             flags |= {"control_scale": FREE_SCALES, "control_side": sides}
         flags["out"] = hints.unused_folder(str(self.out / "evaluation"))
         command = hints.command("evaluate", s, flags, ("cfg", "sampler_steps", "fid_model"))
