@@ -21,7 +21,7 @@ from cpo.curation.image_reward import ImageReward
 from cpo.curation.job import Counts, Curated
 from cpo.data import inputs
 from cpo.data.dataset import Data, chunks
-from cpo.data.examples import Example, detect_conditions, usable
+from cpo.data.examples import Example, with_usable_conditions
 from cpo.data.formats.shards import Columns
 from cpo.errors import require
 from cpo.models import Model
@@ -146,8 +146,7 @@ def dpo_pairs(models: Models, s: Settings, examples: list[Example], counts: Coun
 
 def with_conditions(task: Task, examples: list[Example], counts: Counts, again: bool = False) -> list[Example]:
     """Detect the conditions that the data lacks, and keep the examples that have something to follow."""
-    detect_conditions(task, examples, again)
-    kept = usable(task, examples)
+    kept = with_usable_conditions(task, examples, again)
     counts.update(no_condition=len(examples) - len(kept))
     return kept
 

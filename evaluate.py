@@ -82,10 +82,10 @@ def mean_over_seeds(seeds: list[Resampled]) -> Resampled:
     return {key: np.mean([scores[key] for scores in seeds], axis=0) for key in seeds[0]}
 
 
-def summarise(task: Task, methods: list[Method], real: Scores, seed: int) -> Json:
+def summarise(task: Task, methods: list[Method], real: Scores, s: Settings) -> Json:
     """One row for each label and setting. The first row at each CFG scale is that scale's baseline."""
     prompts = len(real.control)
-    weights = bootstrap.weights(prompts, seed)  # The same resamples for every method, so differences are paired.
+    weights = bootstrap.weights(prompts, s.seed)  # The same resamples for every method, so differences are paired.
     oracle = real.of_task(task, weights)
 
     baselines: dict[float | None, Resampled] = {}
@@ -107,7 +107,7 @@ def summarise(task: Task, methods: list[Method], real: Scores, seed: int) -> Jso
 
     # Ours: more control counts only if the images are no worse, and if no free setting gives as much.
     for row in rows:
-        row["over_budget"] = verdict.over_budget(row, rows[0])
+        row["over_budget"] = verdict.over_budget(row, rows[0], s)
     verdicts = verdict.decide(task, rows, rankings, prompts)
     oracles = {key: float(values[0]) for key, values in oracle.items()}
     return {"oracle": oracles["score"], "oracles": oracles, "rows": rows, "verdicts": verdicts}
@@ -124,7 +124,7 @@ def main(s: Settings) -> Json:
                 measure(method, examples, task, evaluation.quality, s.samples)
             measure_real(real, examples, task, evaluation.quality)
         real = evaluation.gather(real)
-        return run.world.on_first(lambda: evaluation.report(summarise(task, evaluation.methods, real, s.seed)))
+        return run.world.on_first(lambda: evaluation.report(summarise(task, evaluation.methods, real, s)))
 
 
 def defaults(choice: presets.Choice) -> Settings:

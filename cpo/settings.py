@@ -251,11 +251,15 @@ class EvaluationOptions(Common):
     """Or none."""
     fid_model: str
     """inception, a file of its weights, a CLIP or DINOv2 model whose features to use instead, or none."""
+    fid_budget: float = 0.05
+    """More control counts as a gain only if FID rises by no more than this share of the first row's."""
+    colour_budget: float = 6.0
+    """Likewise, the images' mean Lab colour may move no further than this from the first row's."""
 
     def check(self) -> None:
         super().check()
         self.at_least(1, "samples", "batch_size")
-        self.at_least(0, "cfg")
+        self.at_least(0, "cfg", "fid_budget", "colour_budget")
         require(self.generated or self.controlnet, "Nothing to score. Give --controlnet or --generated.")
         for name in GRID_FLAGS:
             require(getattr(self, name), f"Give {flag(name)} at least one value.")
@@ -267,5 +271,6 @@ class EvaluationOptions(Common):
     def unused(self) -> set[str]:
         sampling = {"cfg", *SAMPLING_FLAGS, "base_model", "precision", "compile"}
         if self.export:
-            return sampling | {"out", "controlnet", "generated", "labels", "judge", "clip_model", "fid_model", "seed"}
+            scoring = {"judge", "clip_model", "fid_model", "fid_budget", "colour_budget"}
+            return sampling | scoring | {"out", "controlnet", "generated", "labels", "seed"}
         return set() if self.controlnet else sampling

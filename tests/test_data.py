@@ -261,7 +261,7 @@ def test_many_bad_rows_stop_the_run():
 def test_coco_keypoints(real):
     file = real / "coco_keypoints/person_keypoints.json"
     opened = data(file, "pose", resolution=512)
-    usable = examples.usable(opened.task, opened.examples(range(11)))
+    usable = examples.with_usable_conditions(opened.task, opened.examples(range(11)))
     assert {example.id for example in read(file, "pose")} - {e.id for e in usable} == {
         "000000126107.jpg",
         "000000006818.jpg",

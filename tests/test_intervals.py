@@ -1,8 +1,8 @@
-"""Intervals contain their estimates, and cover the truth about 95% of the time."""
+"""Intervals cover the truth about 95% of the time, and are not much wider than that needs."""
 
 import numpy as np
 import pytest
-from helpers import data
+from helpers import data, settings
 
 import evaluate
 from cpo import report
@@ -17,7 +17,7 @@ def summary(task, real, *methods):
 
     grey = {0: [np.array([50.0, 0, 0])]}
     named = [Method(str(i), str(i), Setting(7.5), None, scores(one), grey) for i, one in enumerate(methods)]
-    return evaluate.summarise(data("scenes:test", task).task, named, scores(real), 0)["rows"]
+    return evaluate.summarise(data("scenes:test", task).task, named, scores(real), settings("evaluate", ""))["rows"]
 
 
 def label_counts(rng, images, classes):
@@ -42,13 +42,16 @@ def test_miou(prompts, classes):
     count, repeats = (50_000, 1) if classes < 150 else (prompts, 500)
     once = np.ones((1, count))
     truth = np.mean([task.score(label_counts(rng, count, classes), once)["score"] for _ in range(repeats)])
-    weights, covered = bootstrap.weights(prompts, 0), []
+    weights, covered, widths, estimates = bootstrap.weights(prompts, 0), [], [], []
     for _ in range(200):
         values = task.score(label_counts(rng, prompts, classes), weights)["score"]
         low, high = bootstrap.interval(values, prompts)
-        assert low < values[0] < high
+        estimates.append(values[0])
+        widths.append(high - low)
         covered.append(low <= truth <= high)
     assert 0.9 <= np.mean(covered) <= (0.99 if classes < 150 else 1)
+    needed = np.ptp(np.percentile(estimates, [2.5, 97.5]))  # The estimates' own spread over fresh data.
+    assert np.mean(widths) < (1.2 if classes == 12 else 1.8) * needed  # Rare classes cost width.
 
 
 @pytest.mark.parametrize("prompts", [8, 64])

@@ -118,6 +118,8 @@ def test_magenta_images_are_no_gain_however_well_they_follow(capsys):
 
     shift = np.linalg.norm(mean_lab(Path("magenta").iterdir()) - mean_lab(Path("out").glob("images/*/*.png")))
     assert (start["colour_shift"], magenta["colour_shift"]) == pytest.approx((0, shift), abs=0.2)
+    allowed = results(run("evaluate", f"{flags} --generated magenta --colour-budget {shift + 1}"))
+    assert allowed["verdicts"][1]["outcome"] == "gain"
 
 
 @pytest.mark.parametrize(
@@ -127,14 +129,17 @@ def test_magenta_images_are_no_gain_however_well_they_follow(capsys):
         ([(22, 10.0, 0), (10, 10.6, 0)], "loss", 3, 2),
         ([(20, 10.0, 0), (10, 10.0, 6.1)], "unresolved", 3, 0),
         ([(12, 11.0, 0), (10, 10.0, 7)], "over budget", 4, -10),
+        ([(12, 11.0, 0), (10, 10.6, 0)], "trade", 4, -10),
+        ([(22, 11.0, 0), (25, 10.6, 0)], "over budget", 3, 2),
     ],
 )
 def test_the_verdict_on_a_score_where_lower_is_better(tuned, outcome, row, difference):
     """Rows are (RMSE, FID, colour shift). The start's best is its second: the third is over the budget."""
     table = [(30, 10.0, 0), (20, 10.4, 2), (5, 12.0, 2), *tuned]
     rows = [{"label": "start" if i < 3 else "tuned", "fid": r[1], "colour_shift": r[2]} for i, r in enumerate(table)]
+    s = settings("evaluate", "")
     for one in rows:
-        one["over_budget"] = verdict.over_budget(one, rows[0])
+        one["over_budget"] = verdict.over_budget(one, rows[0], s)
     weights, rng = bootstrap.weights(50, 0), np.random.default_rng(0)
     by_prompt = [rmse + np.linspace(-30, 30, 50) + rng.permutation(np.linspace(-1, 1, 50)) for rmse, *_ in table]
     resampled = [weights @ errors / weights.sum(1) for errors in by_prompt]

@@ -65,11 +65,6 @@ def detect_conditions(task: Task, examples: list[Example], again: bool = False) 
             example.is_detected = True
 
 
-def usable(task: Task, examples: list[Example]) -> list[Example]:
-    """Those whose condition holds something to follow."""
-    return [example for example in examples if task.usable(example.label, example.target)]
-
-
 def with_usable_conditions(task: Task, examples: list[Example], again: bool = False) -> list[Example]:
     """Detect the conditions, then keep the examples whose condition holds something to follow."""
     detect_conditions(task, examples, again)

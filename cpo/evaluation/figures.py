@@ -100,14 +100,14 @@ def tradeoff(task: Task, results: Json) -> "Figure":
         for row in own:
             if row in best and not row["over_budget"]:
                 axes.plot(row["fid"], row[key], **HALO)
-        axes.axvline(verdict.fid_limit(rows[0]), **BUDGET_LINE)
+        axes.axvline(verdict.fid_limit(rows[0], protocol["fid_budget"]), **BUDGET_LINE)
         axes.set_title(f"CFG {cfg:g}" if cfg is not None and i == 0 else "", fontsize=9)
         axes.set(xlabel="FID ↓", ylabel=f"{task.name_of(key)} {'↑' if task.higher_is_better else '↓'}")
         axes.label_outer()
 
     name = "control scale" if along == "control_scale" else "CFG"
     marks = {f"{name} {value:g}": {"marker": "o", "markersize": one, "linestyle": ""} for value, one in sizes.items()}
-    marks[f"first FID + {verdict.FID_BUDGET:.0%}"] = BUDGET_LINE
+    marks[f"first FID + {100 * protocol['fid_budget']:g}%"] = BUDGET_LINE
     if best:
         marks["a model's best setting"] = HALO
     finish(canvas, results, rows, marks)

@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Callable
 
-from cpo.evaluation import names, verdict
+from cpo.evaluation import names
 from cpo.evaluation.names import without_folders
 from cpo.report import derived, digits_for, escape, markdown_table, number, paper_rows
 from cpo.settings import Json
@@ -145,8 +145,9 @@ def markdown(task: Task, results: Json, paper: Json) -> str:
         "model at the same CFG, with its first scale and side. There is no error reduction where that model is not "
         "clearly short of the oracle.",
         "Colour shift is the distance of the images' mean Lab colour from the first row's. A row is over the quality "
-        f"budget if that exceeds {verdict.COLOUR_BUDGET:g}, or if its FID is more than {verdict.FID_BUDGET:.0%} above "
-        f"the first row's. A model's best setting has the best {escape(task.name_of(task.ranking))} within the budget.",
+        f"budget if that exceeds {protocol['colour_budget']:g}, or if its FID is more than "
+        f"{100 * protocol['fid_budget']:g}% above the first row's. A model's best setting has the best "
+        f"{escape(task.name_of(task.ranking))} within the budget.",
         "## Measured here",
         table(results, escape),
         *map(escape, notes(protocol)),

@@ -9,24 +9,20 @@ import numpy as np
 from cpo import report
 from cpo.evaluation import names
 from cpo.metrics import bootstrap
-from cpo.settings import Json
+from cpo.settings import EvaluationOptions, Json
 from cpo.tasks import Task
 
-# The budget of quality, measured from the first row.
-FID_BUDGET = 0.05  # FID may rise by this share.
-COLOUR_BUDGET = 6.0  # The mean colour may move this far in Lab.
+
+def fid_limit(first: Json, budget: float) -> float:
+    return float(first["fid"] + budget * abs(first["fid"]))
 
 
-def fid_limit(first: Json) -> float:
-    return float(first["fid"] + FID_BUDGET * abs(first["fid"]))
-
-
-def over_budget(row: Json, first: Json) -> list[str]:
+def over_budget(row: Json, first: Json, s: EvaluationOptions) -> list[str]:
     """The measures by which a row's images are too much worse than the first row's."""
     reasons = []
-    if row["fid"] is not None and row["fid"] > fid_limit(first):
+    if row["fid"] is not None and row["fid"] > fid_limit(first, s.fid_budget):
         reasons.append("FID")
-    if row["colour_shift"] > COLOUR_BUDGET:
+    if row["colour_shift"] > s.colour_budget:
         reasons.append("colour")
     return reasons
 
@@ -47,7 +43,9 @@ def decide(task: Task, rows: list[Json], resampled: list[np.ndarray], prompts: i
     for best in others:
         difference = bootstrap.estimate("difference", resampled[best] - resampled[baseline], prompts)
         gains = [sign * end for end in difference["difference_ci"] or [0]]
-        if rows[best]["over_budget"]:
+        if rows[best]["over_budget"] == ["FID"] and min(gains) > 0:
+            outcome = "trade"
+        elif rows[best]["over_budget"]:
             outcome = "over budget"
         elif min(gains) > 0:
             outcome = "gain"
@@ -90,7 +88,7 @@ def conclusion(task: Task, results: Json) -> list[str]:
 
     def merit(verdict: Json) -> tuple[bool, bool, float]:
         gain = verdict["difference"] if task.higher_is_better else -verdict["difference"]
-        return verdict["outcome"] == "gain", verdict["outcome"] != "over budget", gain
+        return verdict["outcome"] == "gain", not rows[verdict["row"]]["over_budget"], gain
 
     baseline, verdicts = rows[results["verdicts"][0]["row"]], sorted(results["verdicts"][1:], key=merit)
     if len(rows) == 1:
@@ -110,8 +108,9 @@ def conclusion(task: Task, results: Json) -> list[str]:
             "gain": f"Prefer {at(row)}, which beats {first}",
             "loss": f"Prefer {first} to {at(row)}, which follows the condition less well",
             "unresolved": f"Prefer {first} to {at(row)}, which shows no clear gain",
-            "over budget": f"Prefer {first} to {at(row)}, whose images are over the quality budget "
-            f"({' and '.join(row['over_budget'])}) and are within it at no setting tried",
+            "trade": f"Prefer {first} to {at(row)}, unless its extra control is worth an FID over --fid-budget",
+            "over budget": f"Prefer {first} to {at(row)}, which like all its settings tried is over the quality "
+            f"budget ({' and '.join(row['over_budget'])})",
         }
         difference = f"a difference of {report.number(verdict, 'difference', digits)}"
         figures = f"{control(row, baseline)}, {difference}, with {cost(row, baseline)}"

@@ -60,6 +60,8 @@ def load_inception(name: str) -> tuple[nn.Module, str]:
 
 
 class Clip:
+    """CLIP's image features, and its score of an image against a prompt."""
+
     def __init__(self, name: str, device: torch.device) -> None:
         import transformers
 
@@ -80,7 +82,7 @@ class Clip:
 
 
 class Dinov2:
-    """The class token, of the picture at 224 px; for a run of under 128 px, at about twice its size."""
+    """DINOv2's class token as FID's features. It sees 224 px, or about twice the size in a run of under 128 px."""
 
     def __init__(self, name: str, device: torch.device, resolution: int) -> None:
         import transformers
@@ -94,6 +96,8 @@ class Dinov2:
 
 
 class Inception:
+    """The 2,048 features of the usual FID."""
+
     def __init__(self, name: str, device: torch.device) -> None:
         network, self.file = load_inception(name)
         self.model, self.device = network.to(device), device
@@ -103,13 +107,15 @@ class Inception:
 
 
 class Measured(NamedTuple):
-    """One entry a picture."""
+    """What `Quality` found, with one entry for each picture."""
 
     features: list[np.ndarray] | None = None  # For FID.
     clip: list[float] | None = None
 
 
 class Quality:
+    """The networks behind FID and the CLIP score. Either may be `none`, and one CLIP model may serve both."""
+
     def __init__(self, fid_model: str, clip_model: str, device: torch.device, resolution: int) -> None:
         self.clip = None if clip_model == "none" else Clip(clip_model, device)
         self.fid: Clip | Dinov2 | Inception | None

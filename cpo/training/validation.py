@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from cpo import images
 from cpo.backbones import Backbone
 from cpo.data.dataset import Data, chunks
-from cpo.data.examples import Example, detect_conditions, usable
+from cpo.data.examples import Example, with_usable_conditions
 from cpo.errors import require
 from cpo.metrics import bootstrap, scoring
 from cpo.metrics.quality import Quality, frechet_distance, mean_colour
@@ -99,8 +99,7 @@ class Validation:
         examples = data.examples(world.share(range(self.count)))
         if data.kind != "images":  # A drawn condition cannot be scored against, so it is detected again.
             examples = [replace(example, condition=None) for example in examples]
-        detect_conditions(self.task, examples)
-        self.examples = usable(self.task, examples)
+        self.examples = with_usable_conditions(self.task, examples)
 
     def requests(self, trained_on: Collection[int]) -> list[Example]:
         """What this rank generates. To choose a model on few pictures, each is repeated with other noise."""
