@@ -18,6 +18,7 @@ from cpo.miniature import FOLDER, scenes
 SMALL = "--tiny --sampler-steps 3 --data scenes-7:test"
 
 
+@pytest.mark.slow
 def test_seven_prompts_on_one_two_or_three_processes():
     one, two, three = (results(finish("evaluate", f"{SMALL} --batch-size 2", f"on{n}", n)) for n in (1, 2, 3))
     assert one["rows"][0]["images"] == 7 == len(list(Path("on3").glob("images/*/*.png")))

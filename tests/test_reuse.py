@@ -135,3 +135,13 @@ def test_dropped_rows_cost_no_batch(batches):
     filled = results(run("evaluate", f"{flags} 2"))["rows"][0]
     assert batches == [2, 2]
     assert filled["score"] == pytest.approx(results(run("evaluate", f"{flags} 8", "whole"))["rows"][0]["score"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("backbone", "stack"), [("sdxl", "sdxl"), ("dinov2", "sd"), ("flux", "flux")])
+def test_other_backbones_obey_each_scale_and_find_their_images_again(model, backbone, stack, batches):
+    models = f"--base-model {model(stack)} --controlnet {model(stack)}/control --adapter {model('dinov2')}"
+    small = "--data scenes-1:test --resolution 64 --samples 1 --sampler-steps 2 --clip-model none --fid-model none"
+    flags = f"--task canny --backbone {backbone} {models} {small} --control-scale 1 3"
+    first, again = (results(run("evaluate", flags))["rows"] for _ in range(2))
+    assert first == again and batches == [1, 1] and first[1]["colour_shift"] > 0
