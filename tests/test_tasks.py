@@ -102,7 +102,7 @@ def test_three_stages(model, task):
 
     scoring = f"--data {source} --samples 1 --limit 2 --clip-model miniature:clip --fid-model none"
     found = results(run("evaluate", f"{flags} out/controlnet {scoring}", "scores"))
-    assert [row["images"] for row in found["rows"]] == [2, 2]
+    assert [row["images"] for row in found["rows"]] == [1, 1]  # The other image chose the model.
     assert all(np.isfinite([row["score"], row["clip"]]).all() for row in found["rows"])
     if task in ("canny", "hed", "lineart"):
         assert found["oracle"] == pytest.approx(100 if task == "canny" else 1, abs=1e-5)
