@@ -156,7 +156,7 @@ def our_backbone() -> Iterator[tuple[train.Settings, Backbone]]:
             Path(base, name).mkdir()
         random_stack.tokenizer().save_pretrained(Path(base, "tokenizer"))
         random_stack.scheduler().save_pretrained(Path(base, "scheduler"))
-        s = train.STAGE.settings(task="canny", base_model=base, precision="bfloat16")
+        s = train.STAGE.settings(task="canny", recipe="paper", base_model=base, precision="bfloat16")
         yield s, presets.backbone(s, META)
 
 

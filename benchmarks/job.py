@@ -19,6 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import published
 import torch
 import tyro
+from defaults import photographs
 from study import GENERATIONS, Case, case_named
 
 import cpo
@@ -44,6 +45,17 @@ def ours(case: Case, curation: Json, training: Json, triplets: Path) -> float:
     return curating + seconds(lambda: cpo.train(**flags | training, data=triplets, val_data="none", out=cpo.scratch()))
 
 
+def with_defaults(case: Case, objective: str, folder: Path) -> float:
+    """On a user's folder, with all that the defaults do: measuring the model, validating, and choosing the result."""
+    flags = case.flags | {"tiny": True, "objective": objective}
+
+    def job() -> None:
+        data = cpo.curate(**flags, data=folder, out=cpo.scratch()).folder if objective == "cpo" else folder
+        cpo.train(**flags, data=data, out=cpo.scratch())
+
+    return seconds(job)
+
+
 def theirs(case: Case, triplets: Path, steps: int) -> float:
     model, cpu = cpo.load(**case.flags | case.test, tiny=True), torch.device("cpu")
     s = model.s
@@ -55,11 +67,11 @@ def theirs(case: Case, triplets: Path, steps: int) -> float:
     return GENERATIONS / SAMPLING_BATCH * sampling + steps * training
 
 
-def main(flowers: Path = Path("flowers")) -> None:
+def main(flowers: Path = Path("flowers"), cases: tuple[str, ...] = tuple(study_results.CASES)) -> None:
     """Print the table of docs/performance.md."""
     ours(case_named("canny", flowers), {"limit": 2}, {"steps": 1}, cpo.scratch())  # Python's imports.
     rows = []
-    for name in study_results.CASES:
+    for name in cases:
         case, results = case_named(name, flowers), study_results.load(name)
         recipes = {"quick": results["cheap"]["chosen"]}
         if "patient" in results:
@@ -67,9 +79,14 @@ def main(flowers: Path = Path("flowers")) -> None:
         for title, recipe in recipes.items():
             curation = {"limit": recipe["triplets"], "sampler_steps": recipe["sampler_steps"]}
             triplets = cpo.scratch()
-            thrifty = ours(case, curation, recipe["values"] | {"margin": 0.1}, triplets)
+            thrifty = ours(case, curation, recipe["values"] | {"recipe": "paper", "margin": 0.1}, triplets)
             stock = theirs(case, triplets / "train-000000.parquet", results["tuning"]["cpo"]["best"]["steps"])
             rows.append([f"{name}, {title}", f"{stock:.0f}", f"{thrifty:.0f}", f"{thrifty / stock:.2f}"])
+        if name == "flowers":
+            folder = photographs(flowers, cpo.scratch() / "photos")
+            for objective in ("cpo", "guided"):
+                taken = statistics.median(with_defaults(case, objective, folder) for _ in range(3))
+                rows.append([f"300 flowers, {objective}", f"{stock:.0f}", f"{taken:.0f}", f"{taken / stock:.2f}"])
     print(markdown_table(["", "published recipe, s", "ours, s", "share"], rows))
 
 

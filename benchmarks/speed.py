@@ -109,7 +109,7 @@ def our_training(flags: Json, work: Path, steps: int, batch_size: int = TRIPLETS
     reset_memory()
     with tempfile.TemporaryDirectory(dir=work) as out:
         schedule = {"steps": steps, "batch_size": batch_size, "margin": 100.0, "val_data": "none", "hold_out": 0.0}
-        log = cpo.train(**flags, **schedule, **more, data=work / "triplets.parquet", out=out).log
+        log = cpo.train(**flags, **schedule, **more, recipe="paper", data=work / "triplets.parquet", out=out).log
     return timed(batch_size, [batch_size / row["samples_per_s"] for row in log], WARM_UP)
 
 

@@ -118,7 +118,13 @@ class Study:
         return self.run(f"curate-{name}", cpo.curate, objective=objective, data=self.case.train, limit=pairs, **flags)
 
     def train(self, name: str, flags: Json, seed: int = 0) -> str:
-        flags = flags | {"seed": seed, "val_data": "none", "save_every": STOPS[0], "keep": len(STOPS)}
+        flags = flags | {
+            "recipe": "paper",
+            "seed": seed,
+            "val_data": "none",
+            "save_every": STOPS[0],
+            "keep": len(STOPS),
+        }
         return self.run(f"train/{name}-seed{seed}", cpo.train, **flags)
 
     def evaluate(self, split: Literal["tuning", "test"], models: list[str], **flags: object) -> Json:

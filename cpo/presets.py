@@ -199,13 +199,21 @@ def in_miniature(full_size: Preset, choice: Choice) -> Preset:
     )
 
 
+def has_its_models(choice: Choice) -> bool:
+    """Whether the models are those that Table 9, or the miniature's rates, were tuned for, or were made by them."""
+    chosen = preset(choice)
+    if not chosen.known_scale or choice.base_model not in ("", chosen.base_model):
+        return False
+    own = ("", "start", "plain", "released", chosen.start, chosen.plain, chosen.released)
+    made_by = runs.read_settings(Path(choice.controlnet).parent)
+    return choice.tiny or choice.controlnet in own or bool(made_by and made_by.get("recipe", "paper") == "paper")
+
+
 def recipe_name(choice: Choice, data: str) -> str:
     """`paper` where its constants were tuned: on its data, from its models, and with a learning rate to go by."""
-    chosen, objective = preset(choice), objectives.named(choice.objective)
-    controlnets = ("", "start", "plain", "released", chosen.start, chosen.plain, chosen.released)
-    has_its_models = choice.base_model in ("", chosen.base_model) and choice.controlnet in controlnets
+    objective = objectives.named(choice.objective)
     has_rate = objective.data[0] != "images" or "lr" in objective.recipe  # Table 9's is for pairs.
-    return "paper" if chosen.known_scale and has_its_models and has_rate and is_published(data) else "measured"
+    return "paper" if has_rate and has_its_models(choice) and is_published(data) else "measured"
 
 
 def recipe(choice: Choice, name: str) -> Recipe:
