@@ -13,8 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import pyarrow.parquet as pq
 import tyro
@@ -27,6 +26,7 @@ from cpo.report import derived, markdown_table, number
 from cpo.runtime.runs import read_settings
 from cpo.settings import Json
 
+EXTENDING = Path(__file__).resolve().parents[1] / "docs/extending.md"
 PICTURES = 300
 SEEDS = (0, 1, 2)
 PHOTOS = {"task": "canny", "tiny": True, "base_model": miniature.PHOTOS}
@@ -91,7 +91,7 @@ def on_flowers(part: str, flowers: Path, work: Path) -> list[list[str]]:
 
 def on_drawings(work: Path) -> list[list[str]]:
     folder, plugin, rows = drawings(work / "drawings"), work / "brightness.py", []
-    plugin.write_text(re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)[1])
+    plugin.write_text(re.findall(r"```python\n(.*?)```", EXTENDING.read_text(), re.DOTALL)[1])
     for task in ("pose", "ade20k", "canny", "brightness"):
         flags: Json = {"task": task, "tiny": True}
         source: Json = {"data": folder}

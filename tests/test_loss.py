@@ -109,3 +109,20 @@ def test_the_experiment():
     low, high = found["ratio"]["snr_ci"]
     assert 1 < low < found["cpo"]["snr"] / found["dpo"]["snr"] < (high or math.inf)
     assert Path("out/variance.png").exists() and "signal-to-noise" in done.stdout
+
+
+def test_the_anchor_sees_only_each_channels_mean():
+    reference = torch.zeros(2, 2, 2, 2)
+    prediction = reference.clone()
+    prediction[0, 0] = torch.tensor([[1.0, -1.0], [3.0, -3.0]])  # A change of detail.
+    prediction[1, 0], prediction[1, 1] = 1.0, -3.0  # A change of colour.
+    assert loss.anchor(prediction, reference).tolist() == [0.0, 5.0]
+
+
+def test_the_guided_target_lies_beyond_the_reference():
+    base, reference = torch.full((1, 4), 1.0), torch.full((1, 4), 3.0)
+    assert [loss.guided_loss(torch.full((1, 4), x), reference, base, 2.0).item() for x in (7.0, 3.0)] == [0.0, 16.0]
+
+
+def test_the_automatic_scale():
+    assert loss.automatic_scale(torch.tensor([-0.1, 0.7])) == pytest.approx((2.0, 1.5))

@@ -1,6 +1,7 @@
 """The recipes of docs/extending.md, by the routes that users take."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from helpers import ROOT, code_blocks, command, follow, free_port, lines, result
 from cpo import images
 from cpo.errors import UserError
 
-INTERFACE, TASK, DETECTOR, OBJECTIVE, BACKBONE = code_blocks("extending.md")
+INTERFACE, TASK, DETECTOR, OBJECTIVE, PER_PIXEL, OWN_LOSERS, BACKBONE = code_blocks("extending.md")
 pytestmark = pytest.mark.usefixtures("plugins")
 
 
@@ -89,6 +90,35 @@ def test_it_trains_under_torchrun_with_its_own_flag():
     plugin(OBJECTIVE.replace("square", "abs"))
     with pytest.raises(UserError, match="plugin_my_sha256 was"):
         run("train", flags)
+
+
+def test_the_loss_on_per_pixel_errors_is_cpos_where_the_conditions_differ_everywhere():
+    flags = "--tiny --task canny --steps 1 --val-data none --regulariser shared"
+    cpo = lines(run("train", flags, "cpo") / "log.jsonl")[0]
+    local = lines(run("train", f"{flags} {plugin(PER_PIXEL)} --objective local", "local") / "log.jsonl")[0]
+    assert 1.2 * cpo["d_theta"] < local["d_theta"] < 0.5 * cpo["d_theta"] and local["d_theta"] != cpo["d_theta"]
+    everywhere = plugin(PER_PIXEL.replace("c_w != c_l", "c_w == c_w"))
+    same = lines(run("train", f"{flags} {everywhere} --objective local") / "log.jsonl")[0]
+    assert [same["d_theta"], same["loss"]] == pytest.approx([cpo["d_theta"], cpo["loss"]], rel=1e-3)
+
+
+def test_an_objective_that_makes_its_own_losers_is_measured_on_them():
+    flags = "--tiny --task canny --objective shifted --steps 3 --val-data none --resolution 32"
+    log = lines(run("train", f"{plugin(OWN_LOSERS)} {flags}") / "log.jsonl")
+    assert log[0]["alpha_r"] == pytest.approx(1) and 0.3 * log[0]["r"] < -log[0]["d_theta"] < 2 * log[0]["r"]
+    assert json.loads(Path("out/settings.json").read_text())["automatic"] == ["lr", "beta", "margin"]
+
+    silent = OWN_LOSERS.replace("return train.cpo(", "return {'loss': train.cpo(").replace(", s)\n", ", s)['loss']}\n")
+    with pytest.raises(UserError, match="--beta cannot be measured.*d_theta"):
+        run("train", f"{plugin(silent)} {flags}", "silent")
+
+
+def test_a_plugin_does_not_undo_an_edited_stage():
+    edited = (ROOT / "train.py").read_text().replace("cpo=Objective(cpo)", "cpo=Objective(cpo, recipe={'steps': 7})")
+    Path("edited.py").write_text(edited)
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = command("edited.py", *plugin(OBJECTIVE).split(), "--dry-run", env=environment)
+    assert json.loads(done.stdout)["steps"] == 7
 
 
 def test_the_new_backbone():
