@@ -116,7 +116,7 @@ SOURCES = {
 @pytest.mark.parametrize("objective", SOURCES)
 def test_tuned_step_matches_plain_diffusers_calls(model, name, objective):
     flags = f"--objective {objective} --beta 200 --margin 0.002 --reg-weight 0.3 --reward-weight 5 --reward-max-t 999"
-    s, models, batch = training_inputs(model, name, f"{flags} --anchor 0", SOURCES[objective], 4)
+    s, models, batch = training_inputs(model, name, f"{flags} --anchor 0 --regulariser fresh", SOURCES[objective], 4)
     policy, reference = models.policy.net, models.reference.net
     with torch.no_grad():
         for p in policy.parameters():

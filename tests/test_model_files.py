@@ -190,6 +190,7 @@ def test_training_from_single_files_with_no_config_anywhere(triplets, monkeypatc
     save(original_unet(MINIATURE_CONTROL, "control_model."), "control.pth")
 
     flags = f"--tiny --data {triplets} --steps 1 --batch-size 2 --val-data none --lr 1e-4 --beta 100 --margin 0.1"
+    flags += " --anchor 0 --regulariser fresh"  # A user's own models have other defaults.
     from_files = run("train", f"{flags} --base-model sd.ckpt --controlnet control.pth", "files")
     assert same_weights(from_files, run("train", flags, "folders"))
     assert diffusers.ControlNetModel.from_pretrained(from_files / "controlnet").config.norm_num_groups == 8

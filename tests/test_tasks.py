@@ -95,7 +95,8 @@ def test_three_stages(model, task):
     assert {Image.open(io.BytesIO(row[side]["bytes"])).mode for row in made for side in ("winner", "loser")} == {mode}
     assert made[0]["winner"] != made[0]["loser"]
 
-    out = run("train", f"{flags} --data pairs --steps 2 --batch-size 2 --lr 1e-3 --val-data {source} --val-limit 1")
+    validation = f"--val-data {source} --val-limit 1 --fid-model none"
+    out = run("train", f"{flags} --data pairs --steps 2 --batch-size 2 --lr 1e-3 {validation}")
     log = lines(out / "log.jsonl")
     assert log[0]["weight"] == pytest.approx(0.5, abs=1e-3) and log[1]["changed"] > 0.9
     assert [row["step"] for row in lines(out / "validation.jsonl")] == [0, 2]
