@@ -196,6 +196,7 @@ def load_models(s: Settings, data: Data, run: runs.Run) -> Models:
     if "quality_model" in method.reads and s.quality_model != "none":
         quality = ImageReward(s.quality_model, device)
     backbone = presets.backbone(s, device)
+    inputs.count_cut_captions(run, data, backbone)
     controlnet = backbone.load_controlnet(s.controlnet)
     backbone.compile_for_sampling([controlnet], data.count * method.generations / run.world.size, s.batch_size)
     run.tie(controlnet_sha256=hub.sha256(s.controlnet), **inputs.of_models(s, backbone))

@@ -3,12 +3,14 @@
 python evaluate.py --task pose --controlnet start runs/pose/cpo/controlnet
 """
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from cpo import presets, report
 from cpo.commands import cli
+from cpo.data.dataset import chunks
 from cpo.data.examples import Example
 from cpo.errors import require
 from cpo.evaluation import verdict
@@ -23,6 +25,7 @@ from cpo.settings import EvaluationOptions, Json
 from cpo.tasks import Task
 
 Resampled = dict[str, np.ndarray]  # Each of a task's scores: on the prompts, then on each resample of them.
+ORIGINAL_PIXELS = 2**24  # The most that are decoded at once: one photograph from a phone, or 64 images of 512 px.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,8 +60,10 @@ def measure(method: Method, examples: list[Example], task: Task, quality: Qualit
 
 def measure_real(real: Scores, examples: list[Example], task: Task, quality: Quality) -> None:
     """The judge's score on the real images is the oracle. FID sees them at their own size."""
-    originals = [np.array(task.framed(example.original)) for example in examples]
-    real.add(examples, scoring.oracle(task, examples), quality.measure(originals))
+    largest = max(math.prod(example.size) for example in examples)
+    for part in map(list, chunks(examples, max(1, ORIGINAL_PIXELS // largest))):
+        originals = [np.array(task.framed(example.original)) for example in part]
+        real.add(part, scoring.oracle(task, part), quality.measure(originals))
 
 
 def error_reduction(score: np.ndarray, baseline: np.ndarray, oracle: np.ndarray, higher_is_better: bool) -> np.ndarray:

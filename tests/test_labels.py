@@ -66,7 +66,7 @@ def test_two_folders_with_the_same_names():
     with pytest.raises(UserError, match="'input' and 'output' hold pictures with the same names.*--image-column"):
         run("curate", f"{CURATE} --task canny --data in")
     made = rows(run("curate", f"{CURATE} --task canny --data in --image-column output"))
-    assert [row["id"] for row in made] == ["output/0.png", "output/1.png"]
+    assert [images.decode(row["image"]).tobytes() for row in made] == [photo().tobytes()] * 2
     for flags in ({}, {"image_column": "Output"}):
         assert [example.label.max() for example in read("in", "depth", condition_column="input", **flags)] == [77, 77]
     assert len(read(condition_column="none")) == 4
@@ -176,6 +176,29 @@ def test_ade20k_counted_from_zero():
     assert np.asarray(images.decode(made["winner"]))[[0, 40, 63], 0].tolist() == [1, 7, 0]
 
 
+def test_ids_written_as_text_and_a_class_without_a_name():
+    put("images/default/0.jpg")
+    put_panoptic({"1": "sky", 2: "tree", 3: None}, 1, "2")
+    assert read("in", "ade20k")[0].label[[0, 40], 0].tolist() == [3, 5]
+    put_panoptic({1: "sky", 3: None}, 1, 3)
+    with pytest.raises(UserError, match="'id 3' is not one of"):
+        read("in", "ade20k")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("result.json", coco(["nsoe", *NAMES[1:]]), "joints that are not COCO's, such as .'Nsoe'"),
+        ("result.json", f"// Exported\n{json.dumps(coco(NAMES))}", "result.json is not valid JSON"),
+        ("metadata.csv", "file_name,text\n", "metadata.csv lists no pictures"),
+    ],
+)
+def test_a_spoilt_file_of_labels_is_not_passed_over(name, content, message):
+    put("0.png"), put(name, content)
+    with pytest.raises(UserError, match=message):
+        data("in", "pose")
+
+
 def test_an_unknown_class_is_refused():
     put("images/default/0.jpg")
     put_panoptic({1: "background", 2: "water tower"}, 1, 2)
@@ -204,6 +227,25 @@ def test_label_studios_joints_are_read_only_where_their_order_is_known():
     np.testing.assert_array_equal(read("in", "pose")[0].label.keypoints, [JOINTS])
     put("result.json", coco(sorted(NAMES)))
     np.testing.assert_array_equal(read("in", "pose")[0].label.keypoints, [JOINTS])
+
+
+# Captions
+
+
+@pytest.mark.parametrize(
+    ("stage", "flags"),
+    [
+        ("curate", ""),
+        ("evaluate", "--clip-model none --fid-model none"),
+        ("train", "--objective diffusion --steps 1 --batch-size 2 --lr 1e-4 --val-data none"),
+    ],
+)
+def test_cut_captions_are_counted(stage, flags, capsys):
+    """The miniature reads 16 tokens, of which two mark the start and the end."""
+    for index, words in enumerate([14, 15, 40, 0]):
+        put(f"{index}.png", photo(index)), put(f"{index}.txt", "red " * words)
+    run(stage, f"--tiny --task canny --sampler-steps 1 --data in {flags}")
+    assert "in 2 of 4 rows, the caption is cut at the text encoder's 16 tokens" in capsys.readouterr().out
 
 
 # Colour profiles

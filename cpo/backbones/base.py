@@ -78,6 +78,7 @@ class Backbone(ABC):
     vae_overflows = False  # Whether the VAE overflows in float16, and so must run in float32.
 
     denoiser: Network
+    text_tokens: int  # The most that the text encoder reads of a prompt.
     latent_shape: tuple[int, ...]
 
     @staticmethod
@@ -226,6 +227,10 @@ class Backbone(ABC):
 
     @abstractmethod
     def text(self, prompts: list[str]) -> list[Tensor]: ...
+
+    def cuts(self, prompt: str) -> bool:
+        """Whether the prompt is longer than `text_tokens`."""
+        return False
 
     @abstractmethod
     def timesteps(self, uniform: Tensor) -> Tensor:

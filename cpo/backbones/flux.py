@@ -53,6 +53,7 @@ class Flux(Backbone):
         self.t5 = self.files.load(transformers.T5EncoderModel, "text_encoder_2", self.dtype).to(device)
         self.clip_tokenizer = transformers.CLIPTokenizer.from_pretrained(self.folder("tokenizer"))
         self.t5_tokenizer = transformers.T5Tokenizer.from_pretrained(self.folder("tokenizer_2"))
+        self.text_tokens = TEXT_TOKENS
         self.solver: Network = diffusers.FlowMatchEulerDiscreteScheduler.from_pretrained(self.folder("scheduler"))
         self.training_timesteps = self.solver.timesteps.clone()
         side = torch.arange(self.latent_shape[-1] // 2.0, device=device)
@@ -99,6 +100,9 @@ class Flux(Backbone):
         clip_ids = self.clip_tokenizer(prompts, **options).input_ids
         tokens = self.t5(t5_ids.to(self.device, non_blocking=True)).last_hidden_state
         return [tokens, self.clip(clip_ids.to(self.device, non_blocking=True)).pooler_output]
+
+    def cuts(self, prompt: str) -> bool:
+        return len(self.t5_tokenizer(prompt, verbose=False).input_ids) > self.text_tokens
 
     def timesteps(self, uniform: Tensor) -> Tensor:
         """A logit-normal draw indexes the scheduler's timesteps, as in diffusers' training script."""

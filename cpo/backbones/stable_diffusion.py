@@ -79,6 +79,7 @@ class StableDiffusion(Backbone):
         self.check_inputs(unet)
         self.text_encoder = self.component(transformers.CLIPTextModel, "text_encoder")
         self.tokenizer = transformers.CLIPTokenizer.from_pretrained(self.folder("tokenizer"))
+        self.text_tokens = self.tokenizer.model_max_length
         multiple = self.vae_scale * 2**unet.num_upsamplers
         require(s.resolution % multiple == 0, f"--resolution must be a multiple of {multiple} for this model.")
 
@@ -135,6 +136,9 @@ class StableDiffusion(Backbone):
         channels = 3 if first is None else first.shape[1]
         require(channels == 3, f"it takes {channels}-channel conditions, and ours are RGB images")
         return super().build_controlnet(config, weights)
+
+    def cuts(self, prompt: str) -> bool:
+        return len(self.tokenizer(prompt, verbose=False).input_ids) > self.text_tokens
 
     def tokens(self, tokenizer: Network, prompts: list[str]) -> Tensor:
         ids = tokenizer(prompts, padding="max_length", truncation=True, return_tensors="pt").input_ids

@@ -1,11 +1,12 @@
 """Tying a run to its inputs, so that stored work is never combined with changed data or models."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from cpo.backbones import Backbone
 from cpo.data import contents, held_out_data, hold_out
-from cpo.data.dataset import Data
-from cpo.errors import require
+from cpo.data.dataset import COUNTED, Data
+from cpo.errors import BadRow, require
 from cpo.runtime import hub
 from cpo.runtime.runs import Run
 from cpo.settings import PATH_FLAGS, Common, Json
@@ -36,6 +37,20 @@ def to_data(run: Run, data: Data, verb: str) -> None:
             f"{run.folder} holds a run on --data {had}. Give that to continue it, or choose another --out.",
         )
     run.tie(split_rule=data.rule, **run.world.on_first(lambda: contents.fingerprints(data, run.saved)))
+
+
+def count_cut_captions(run: Run, data: Data, backbone: Backbone) -> None:
+    """Say how many of the first captions are longer than the text encoder reads."""
+    first, cut = range(min(data.count, COUNTED)), 0
+    for index in first:
+        with suppress(BadRow):
+            cut += backbone.cuts(data.reader.caption(data.row(index)))
+    if cut:
+        among = f"{len(first)}" if len(first) == data.count else f"the first {len(first)}"
+        run.world.say(
+            f"Warning: in {cut} of {among} rows, the caption is cut at the text encoder's {backbone.text_tokens} "
+            "tokens. Put what matters first."
+        )
 
 
 def open_images(run: Run, s: Common, task: Task, verb: str, split: str, share: float = 0.0) -> Data:

@@ -46,7 +46,7 @@ class Evaluation(ExitStack):
         self.protocol: Json = {}
         if s.controlnet:
             writers = self.enter_context(ThreadPoolExecutor(4))
-            self.methods, self.protocol = load_controlnets(run, s, labels, self.data.count, writers)
+            self.methods, self.protocol = load_controlnets(run, s, labels, self.data, writers)
         for folder, label in zip(s.generated, labels[len(s.controlnet) :], strict=True):
             pictures = generated.SuppliedImages(Path(folder), self.data.task)
             self.methods.append(Method(folder, label, Setting(), pictures))

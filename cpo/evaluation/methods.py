@@ -13,6 +13,8 @@ from cpo import presets
 from cpo.evaluation import generated
 from cpo.metrics.quality import colour_shift
 from cpo.metrics.scoring import Scores
+from cpo.data import inputs
+from cpo.data.dataset import Data
 from cpo.models import Model
 from cpo.runtime import hub
 from cpo.runtime.runs import Run
@@ -88,12 +90,13 @@ def for_backbone(s: EvaluationOptions, scale: float, side: Side) -> Common:
 
 
 def load_controlnets(
-    run: Run, s: EvaluationOptions, labels: list[str], prompts: int, writers: Executor
+    run: Run, s: EvaluationOptions, labels: list[str], data: Data, writers: Executor
 ) -> tuple[list[Method], Json]:
     """Each ControlNet at each setting, and what the protocol says of the models."""
     locations = {name: presets.controlnet(s, name) for name in s.controlnet}
     described: Json = {name: {"location": place, "sha256": hub.sha256(place)} for name, place in locations.items()}
     backbone = presets.backbone(for_backbone(s, s.control_scale[0], s.control_side[0]), run.world.device)
+    inputs.count_cut_captions(run, data, backbone)
     nets = {name: backbone.load_controlnet(location) for name, location in locations.items()}
     base_hashes = run.world.on_first(backbone.sha256)
     base_key = generated.base_key(backbone, base_hashes, s.plugin)
@@ -101,7 +104,7 @@ def load_controlnets(
 
     models = list(zip(s.controlnet, labels, strict=False))
     grid = list(itertools.product(s.cfg, models, s.control_scale, s.control_side))
-    backbone.compile_for_sampling(list(nets.values()), prompts * s.samples * len(grid) / run.world.size, s.batch_size)
+    backbone.compile_for_sampling(list(nets.values()), data.count * s.samples * len(grid) / run.world.size, s.batch_size)
 
     methods = []
     folders: dict[Path, generated.OwnImages] = {}  # Rows with the same inputs share their images.

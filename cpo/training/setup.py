@@ -106,6 +106,7 @@ def load_models(run: Run, s: TrainingOptions, objective: Objective, data: Data) 
     )
     run.world.say(f"Starting from {s.controlnet}")
     backbone = presets.backbone(s, run.world.device)
+    inputs.count_cut_captions(run, data, backbone)
     policy = Model(backbone, backbone.load_controlnet(checkpoint.controlnet if checkpoint else s.controlnet, True))
     reference = Model(backbone, backbone.load_reference(s.controlnet)) if objective.has_reference else policy
     run.tie(controlnet_sha256=hub.sha256(s.controlnet), **inputs.of_models(s, backbone))

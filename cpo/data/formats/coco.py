@@ -28,7 +28,7 @@ SIDES = {"l": "left", "r": "right"}
 def is_coco(path: Path) -> bool:
     start = files.head(path).lstrip()
     keys = re.search(rb'"(images|annotations|categories)"\s*:\s*\[', start)
-    return bool(start.startswith(b"{") and keys and files.contains(path, b'"image_id"'))
+    return bool(not start.startswith(b"[") and keys and files.contains(path, b'"image_id"'))
 
 
 def kind(path: Path) -> str:
@@ -48,8 +48,9 @@ def joint_order(category: Json, path: Path) -> list[int] | None:
         return None
     order = [theirs.index(name) if name in theirs else -1 for name in map(spelling, NAMES)]
     unknown = [name for at, name in enumerate(category["keypoints"]) if at not in order]
+    has_limbs = len(theirs) - len(unknown) >= 12
     require(
-        not unknown or len(theirs) - len(unknown) >= 12,  # Two arms and two legs.
+        not unknown or (has_limbs and len(theirs) != len(NAMES)),  # Among 17 names, an unknown one is a misspelling.
         f"{path} has joints that are not COCO's, such as {unknown[:3]}. Rename them to {', '.join(NAMES)}.",
     )
     if order == list(range(len(theirs))):
@@ -63,18 +64,19 @@ def joint_order(category: Json, path: Path) -> list[int] | None:
     return order
 
 
-def label_map(path: Path, segments: list[Json], names: dict[int, str]) -> Cell:
+def label_map(path: Path, segments: dict[int, int], names: dict[int, str]) -> Cell:
     """A panoptic PNG numbers its segments by colour. This is the map of their classes, with those classes' names.
 
-    Pixel value k stands for classes[k - 1]. If the file names no categories, the values are its own ids.
+    `segments` gives each segment's category. Pixel value k stands for classes[k - 1], unless the file names no
+    categories: then the values are its own ids.
     """
     numbers = np.asarray(images.decode(path).convert("RGB")).astype(np.int32) @ [1, 1 << 8, 1 << 16]
     values = np.zeros(numbers.shape, np.uint16)
-    for position, segment in enumerate(segments, 1):
-        values[numbers == segment["id"]] = position if names else segment["category_id"]
+    for position, (segment, category) in enumerate(segments.items(), 1):
+        values[numbers == segment] = position if names else category
     cell: Json = {"bytes": images.png(Image.fromarray(values))}
     if names:
-        cell["classes"] = [names.get(segment["category_id"], f"id {segment['category_id']}") for segment in segments]
+        cell["classes"] = [names.get(category, f"id {category}") for category in segments.values()]
     return cell
 
 
@@ -129,7 +131,7 @@ class Coco:
         require(content.get("images"), f"{self.path} is not a COCO file: it lists no images.")
         names = [paths.with_slashes(picture["file_name"]) for picture in content["images"]]
         home = self.picture_home(names)
-        classes = {category["id"]: category["name"] for category in content.get("categories", []) if "name" in category}
+        classes = {int(one["id"]): str(one["name"]) for one in content.get("categories", []) if one.get("name")}
         people = self.people(content) if self.kind == "pose" else {}
         maps = {record["image_id"]: record for record in content["annotations"] if "segments_info" in record}
         for name, picture in zip(names, content["images"], strict=True):
@@ -139,7 +141,8 @@ class Coco:
                 size = int(picture.get("width") or 0), int(picture.get("height") or 0)
                 row["pose"] = {"people": people.get(picture["id"], []), "size": size}
             elif record := maps.get(picture["id"]):
-                row["label_map"] = self.path.with_suffix("") / record["file_name"], record["segments_info"], classes
+                segments = {int(one["id"]): int(one["category_id"]) for one in record["segments_info"]}
+                row["label_map"] = self.path.with_suffix("") / record["file_name"], segments, classes
             yield row
 
     def read(self, limit: int | None) -> Listing:

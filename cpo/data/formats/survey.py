@@ -54,7 +54,9 @@ def read_folder(root: Path, request: Request) -> Source:
         found_instead = f", only {files.in_words(names)}" if names else ""
         raise UserError(f"{root} holds no images{found_instead}. {remedy}; docs/data.md lists the formats.")
     joined = Joined(parts, request)
-    return joined.source(unused=leftovers(joined, root, names, read + folder.lists))
+    source = joined.source(unused=leftovers(joined, root, names, read + folder.lists))
+    require(source.count, f"In {root}, {files.in_words(read)} lists no pictures. Fill it in, or remove it.")
+    return source
 
 
 def reaches(wanted: int, counts: Iterable[int]) -> bool:
