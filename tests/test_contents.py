@@ -58,12 +58,27 @@ def test_an_added_photograph_is_named_as_the_cause():
         run("curate", FLAGS)
 
 
+def as_format_2(folder, rows):
+    saved = json.loads((folder / "settings.json").read_text())
+    del saved[contents.KEY], saved["split_rule"]
+    old = {"format": 2, "data": "photos", "data_fingerprint": "0" * 16, "data_contents": {rows: "0" * 16}}
+    (folder / "settings.json").write_text(json.dumps(saved | old))
+
+
 def test_an_earlier_releases_fingerprint_is_unchecked(capsys):
-    photographs("photos", range(3))
-    path = run("curate", f"{FLAGS} --limit 2") / "settings.json"
-    saved = json.loads(path.read_text())
-    del saved[contents.KEY]
-    path.write_text(json.dumps(saved | {"data_fingerprint": "0" * 16, "data_contents": {"2": "0" * 16}}))
-    assert len(rows(run("curate", FLAGS))) == 3
+    """Its run also goes on where a new one would be asked which of two folders has the photographs."""
+    photographs("photos/cats", range(2), captions=False)
+    as_format_2(run("curate", f"{FLAGS} --limit 2"), 2)
+    photographs("photos/dogs", range(2), captions=False)
+    with pytest.raises(UserError, match="same names"):
+        run("curate", FLAGS, "new")
+    assert len(rows(run("curate", FLAGS))) == 4
     assert "unchecked whether the data has changed" in capsys.readouterr().out
-    assert list(json.loads(path.read_text())[contents.KEY]) == ["3"]
+    assert len(rows(run("curate", FLAGS))) == 4 and "unchecked" not in capsys.readouterr().out
+
+
+def test_an_earlier_releases_count_of_rows_is_checked():
+    photographs("photos", range(2))
+    as_format_2(run("curate", FLAGS), 3)
+    with pytest.raises(UserError, match="has 2 rows to use, but had 3"):
+        run("curate", FLAGS)

@@ -87,7 +87,7 @@ def test_splits_by_folder_and_name(names):
     put_all(names)
     assert (stems(), stems(split="validation"), stems("in:val"), stems("in:train")) == ("ab", "c", "c", "ab")
     assert contents.digest(data("in"), 1) != contents.digest(data("in:val"), 1)
-    assert data("in", share=0.5).has_validation_split
+    assert data("in", share=0.5).has_split("validation")
     with pytest.raises(UserError, match="no split 'nonsense'.*train, validation"):
         data("in:nonsense")
 

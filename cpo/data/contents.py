@@ -60,7 +60,7 @@ def fingerprints(data: Data, saved: Json) -> Json:
     if saved and KEY not in saved and not data.source.fixed:
         print("An earlier release began this run, so it is unchecked whether the data has changed since.")
     counts = [int(count) for count in saved.get(KEY, ())]
-    had = max(counts, default=data.count)
+    had = max(map(int, saved.get(KEY) or saved.get("data_contents") or [data.count]))  # The second is format 2's.
     require(
         had == data.count or saved.get("limit") != data.s.limit,
         f"{data.s.data} has {data.count:,} rows to use, but had {had:,} when this run began. Restore them to continue "

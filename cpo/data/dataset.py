@@ -16,7 +16,7 @@ from cpo.columns import Row, is_empty
 from cpo.data import alignment, hold_out
 from cpo.data.examples import Example, Reader
 from cpo.data.formats import carried
-from cpo.data.formats.source import Source
+from cpo.data.formats.source import Request, Source
 from cpo.data.formats.sources import open_source
 from cpo.data.hold_out import Rule
 from cpo.errors import BadLabel, BadRow, UserError, require
@@ -76,9 +76,9 @@ class Data:
         return len(self.rows)
 
     def open(self, task: Task, split: str, limit: int | None) -> Source:
-        return open_source(
-            self.name.location, self.name.split or split, bool(self.name.split), limit, self.s, task.columns
-        )
+        name, named = self.name.location, self.name.split
+        request = Request(name, named or split, bool(named), limit, self.s, task.columns, is_old_run=self.rule == "row")
+        return open_source(request)
 
     def divide(self, task: Task, split: str, share: float) -> None:
         """Open the source, and take the rows on our side of the line. With --limit, only enough of it is read."""

@@ -13,6 +13,7 @@ from cpo.columns import Row
 from cpo.data import hold_out
 from cpo.data.dataset import Data
 from cpo.data.formats import carried, origin
+from cpo.data.formats.source import Request
 from cpo.data.formats.sources import open_source
 from cpo.data.hold_out import Name
 from cpo.errors import BadRow, UserError, require
@@ -186,7 +187,7 @@ def other_validation(s: TrainingOptions, data: Data) -> Data:
     options = replace(s, data=s.val_data, limit=s.val_limit, **cleared)
     if named := {flag: getattr(s, flag) for flag in COLUMN_FLAGS if getattr(s, flag)}:
         name = hold_out.parse(s.val_data)
-        source = open_source(name.location, name.split or "validation", bool(name.split), s.val_limit, options)
+        source = open_source(Request(name.location, name.split or "validation", bool(name.split), s.val_limit, options))
         columns = ["none", *(column.lower() for column in source.columns)]
         options = replace(options, **{flag: column for flag, column in named.items() if column.lower() in columns})
     return Data(options, data.task, "validation", rule="row" if data.rule == "row" else None)

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from cpo import presets
+from cpo.data import inputs
+from cpo.data.dataset import Data
 from cpo.evaluation import generated
 from cpo.metrics.quality import colour_shift
 from cpo.metrics.scoring import Scores
-from cpo.data import inputs
-from cpo.data.dataset import Data
 from cpo.models import Model
 from cpo.runtime import hub
 from cpo.runtime.runs import Run
@@ -104,7 +104,9 @@ def load_controlnets(
 
     models = list(zip(s.controlnet, labels, strict=False))
     grid = list(itertools.product(s.cfg, models, s.control_scale, s.control_side))
-    backbone.compile_for_sampling(list(nets.values()), data.count * s.samples * len(grid) / run.world.size, s.batch_size)
+    backbone.compile_for_sampling(
+        list(nets.values()), data.count * s.samples * len(grid) / run.world.size, s.batch_size
+    )
 
     methods = []
     folders: dict[Path, generated.OwnImages] = {}  # Rows with the same inputs share their images.

@@ -328,7 +328,7 @@ class Folder:
 
     def refuse_twins(self, chosen: Sequence[int]) -> None:
         """input/ and output/ with the same names may be conditions and photographs, or just two classes."""
-        if self.chosen or self.lists:
+        if self.chosen or self.lists or self.request.is_old_run:
             return
         sizes: Counter[tuple[Parent, str]] = Counter()
         # For a folder and a path, those of its subfolders that have a picture at that path.

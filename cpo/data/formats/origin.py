@@ -1,6 +1,7 @@
 """How curated data was made: what it records of that, and the one check that it suits its use."""
 
 import hashlib
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def shareable(name: str) -> str:
 
 def shareable_id(name: str) -> str:
     """A row's id is often its file's path within the data."""
-    folder, _, file = name.replace("\\", "/").rpartition("/")
+    folder, _, file = re.sub(r"\\(?!udc)", "/", name).rpartition("/")  # \udc starts an escaped byte, not a file.
     return f"{alias(folder)}/{file}" if folder else name
 
 

@@ -20,6 +20,7 @@ class Request:
     limit: int | None  # At least this many rows are wanted; None for all.
     s: DataOptions
     labels: tuple[str, ...] = ()  # The columns in which the task looks for its labels.
+    is_old_run: bool = False  # Of format 1 or 2. It must continue as it began, so no new flag can be asked of it.
 
     def image_column(self, columns: Iterable[str]) -> str | None:
         return first_of(columns, [self.s.image_column, *IMAGE_COLUMNS])

@@ -11,7 +11,6 @@ from cpo.data.formats.source import Request, Source
 from cpo.errors import require
 from cpo.miniature import scenes
 from cpo.runtime import hub, runs
-from cpo.settings import DataOptions
 
 FILE_SUFFIXES = (".parquet", ".tar", *tables.SUFFIXES)
 
@@ -60,16 +59,14 @@ def matches(pattern: str) -> list[Path]:
     return [Path(match) for match in sorted(found) if not files.is_hidden(os.path.basename(match))]
 
 
-def open_source(
-    name: str, split: str, named: bool, limit: int | None, s: DataOptions, labels: tuple[str, ...] = ()
-) -> Source:
-    """One split of the data at `name`, with at least its first `limit` rows. `labels` are the task's columns.
+def open_source(request: Request) -> Source:
+    """One split of the data, with at least as many rows as the request's limit.
 
-    Data with only one split is used whole, unless the user `named` another. Data with none counts as `train`.
+    Data with only one split is used whole, unless the user named another. Data with none counts as `train`.
     """
+    name, split, named = request.name, request.split, request.named
     if named and (drawn := re.fullmatch(r"scenes(?:-(\d+))?", name)):
         return read_scenes(drawn[1], split)
-    request = Request(name, split, named, limit, s, labels)
     if "*" in name and not Path(name).exists():
         paths = matches(name)
         require(paths, f"No file matches {name}. Check the pattern.")
