@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, lines, results, rows, run
+from helpers import ROOT, data, follow, lines, results, rows, run
 
 from cpo.errors import UserError
 from cpo.miniature import FOLDER
@@ -49,6 +49,24 @@ def test_curation_continues_with_the_rows_that_it_held_out():
     after = rows(run("curate", f"{SHARED} --data photos --shard-size 4", "curated"))
     assert after[:6] == before
     assert [row["id"] for row in after] == KEPT
+    carried = data("curated:held-out")
+    assert [carried.parse(index).id for index in range(carried.count)] == HELD_OUT
+
+
+def test_a_run_is_continued_only_on_the_data_that_it_names():
+    shutil.copytree("photos", "other")  # Its release's fingerprint is not checked, so the name has to do.
+    with pytest.raises(UserError, match="holds a run on --data photos"):
+        run("curate", f"{SHARED} --data other --shard-size 4", "curated")
+    assert len(rows(run("curate", f"{SHARED} --data ./photos/ --shard-size 4 --limit 7", "curated"))) == 7
+
+
+@pytest.mark.parametrize("start", ["start/ --data curated", f"plain/controlnet {DATA['plain']}"])
+def test_a_new_run_keeps_the_split_of_its_data_or_its_start(start, capsys):
+    run("train", f"{SHARED} --base-model base --controlnet {start} --steps 1 --batch-size 2 --val-limit 3")
+    assert column("out/validation.jsonl", "prompts")[0] == 3
+    scoring = f"{capsys.readouterr().out.splitlines()[-1]} --cfg 2 --control-scale 1 --control-side both"
+    protocol = follow(f"{scoring} --fid-model none")["protocol"]
+    assert (protocol["data"], protocol["prompts"], protocol["left_out_as_seen"]) == ("photos:held-out-0.25", 3, 3)
 
 
 @pytest.mark.parametrize("name", DATA)
@@ -59,6 +77,7 @@ def test_training_continues_as_that_release_would_have(name):
     for key in ("step", "prompts", "score", "patch_fid"):
         expected = column(f"unbroken/{name}-validation.jsonl", key)
         assert column(f"{name}/validation.jsonl", key) == pytest.approx(expected, rel=2e-3)
+    assert not Path(name, "controlnet/seen.npz").exists()
     with pytest.raises(UserError, match="lr was"):
         run("train", f"{TRAINING} {DATA[name]} --steps 5 --lr 1", name)
 

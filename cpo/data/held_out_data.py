@@ -160,9 +160,9 @@ def for_validation(s: TrainingOptions, data: Data) -> Data | None:
 
 def validates_on_own(s: TrainingOptions, data: Data) -> bool:
     """--val-data may also name the training data or its held-out share."""
-    name = hold_out.parse(s.val_data)
-    is_same = not name.split and Path(name.location).resolve() == Path(data.name.location).resolve()
-    return s.val_data == "auto" or is_same
+    source = source_of_format_2(data) if data.source.origin.get("held_out") else None
+    name, own = hold_out.parse(s.val_data), hold_out.parse(source.data) if source else data.name
+    return s.val_data == "auto" or (not name.split and Path(name.location).resolve() == Path(own.location).resolve())
 
 
 def own_validation(s: TrainingOptions, data: Data) -> Data | None:
