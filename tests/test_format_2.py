@@ -53,6 +53,17 @@ def test_curation_continues_with_the_rows_that_it_held_out():
     assert [carried.parse(index).id for index in range(carried.count)] == HELD_OUT
 
 
+def test_the_same_curation_command_makes_the_data_movable(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("cpo.models.Model.generate", lambda *_, **__: pytest.fail("generated again"))
+        run("curate", f"{SHARED} --data photos --shard-size 4 --limit 6", "curated")
+    assert "photos" not in Path("curated/settings.json").read_text()
+    shutil.rmtree("photos")
+    run("train", f"{TRAINING} --data curated --steps 4", "training")
+    expected = column("unbroken/training-validation.jsonl", "score")
+    assert column("training/validation.jsonl", "score") == pytest.approx(expected, rel=2e-3)
+
+
 def test_a_run_is_continued_only_on_the_data_that_it_names():
     shutil.copytree("photos", "other")  # Its release's fingerprint is not checked, so the name has to do.
     with pytest.raises(UserError, match="holds a run on --data photos"):
@@ -60,9 +71,11 @@ def test_a_run_is_continued_only_on_the_data_that_it_names():
     assert len(rows(run("curate", f"{SHARED} --data ./photos/ --shard-size 4 --limit 7", "curated"))) == 7
 
 
-@pytest.mark.parametrize("start", ["start/ --data curated", f"plain/controlnet {DATA['plain']}"])
+@pytest.mark.parametrize(
+    "start", ["start/ --data curated --beta 100 --margin 0.1", f"plain/controlnet {DATA['plain']}"]
+)
 def test_a_new_run_keeps_the_split_of_its_data_or_its_start(start, capsys):
-    run("train", f"{SHARED} --base-model base --controlnet {start} --steps 1 --batch-size 2 --val-limit 3")
+    run("train", f"{SHARED} --base-model base --controlnet {start} --steps 1 --batch-size 2 --val-limit 3 --lr 1e-4")
     assert column("out/validation.jsonl", "prompts")[0] == 3
     scoring = f"{capsys.readouterr().out.splitlines()[-1]} --cfg 2 --control-scale 1 --control-side both"
     protocol = follow(f"{scoring} --fid-model none")["protocol"]

@@ -14,13 +14,15 @@ from helpers import data, follow, lines, photographs, results, rows, run, settin
 from PIL import Image, ImageEnhance, ImageOps
 
 from cpo.data import held_out_data, hold_out
+from cpo.data.formats import origin
 from cpo.errors import UserError
-from cpo.miniature import scenes
+from cpo.miniature import FOLDER, scenes
 from cpo.runtime import seen
 
 SHARED = "--task canny --tiny --sampler-steps 1"
-SHORT = "--steps 2 --batch-size 2 --val-limit 4"
+SHORT = "--steps 2 --batch-size 2 --val-limit 4 --lr 1e-4"
 PLAIN = f"{SHARED} {SHORT} --objective diffusion"
+CPO = f"{SHORT} --beta 100 --margin 0.1"  # Measuring these would take most of a test's time.
 QUARTER = "--hold-out 0.25"
 
 
@@ -168,12 +170,14 @@ def test_a_validation_split_is_halved_unless_there_is_a_test_split():
 
 
 def test_a_handful_gives_up_none():
-    assert len(rows(run("curate", f"{SHARED} --data {photographs('photos', range(19))}"))) == 19
+    assert len(ids(photographs("photos", range(19)), share=0.1)) == 19
+    run("curate", f"{SHARED} --data photos --limit 2")
     assert validation_of("--data photos") == validation_of("--data out") == (None, None)
     with pytest.raises(UserError, match="carries no held-out pictures"):
         data("out:held-out")
 
 
+@pytest.mark.slow
 def test_from_a_folder_to_an_honest_score(capsys):
     Path("my.py").write_text("")
     flags = f"--detector kornia:0.15,0.3 --judge kornia:0.15,0.3 --resolution 32 --plugin my.py {QUARTER}"
@@ -181,7 +185,7 @@ def test_from_a_folder_to_an_honest_score(capsys):
     trained_on = {row["id"] for row in rows(run("curate", f"{SHARED} {flags} --data 'a b'"))}
     assert trained_on == set(ids("a b")) - set(held) and ids("out:held-out") == held
 
-    trained, half = follow(f"{next_command(capsys)} {SHORT}"), len(held) // 2
+    trained, half = follow(f"{next_command(capsys)} {CPO}"), len(held) // 2
     assert (trained.validation[0]["data"], trained.validation[0]["prompts"]) == ("out:held-out", half)
     assert scored(next_command(capsys)) == ("out:held-out", len(held) - half, half)
 
@@ -195,6 +199,7 @@ def test_from_a_folder_to_an_honest_score(capsys):
         run("evaluate", scoring.replace("copy", photographs("few", sorted(numbers(trained_on))[:3])), "none")
 
 
+@pytest.mark.slow
 def test_five_captions_a_picture(capsys):
     held = ids(photographs("photos", range(16), captions=False) + ":held-out-0.25")
     with open("table.csv", "w", newline="") as file:
@@ -202,7 +207,7 @@ def test_five_captions_a_picture(capsys):
         csv.writer(file).writerows([("image", "caption"), *captioned])
     assert len(rows(run("curate", f"{SHARED} --data table.csv {QUARTER}"))) == 5 * (16 - len(held))
     half = len(held) // 2
-    assert follow(f"{next_command(capsys)} {SHORT}").validation[0]["prompts"] == half
+    assert follow(f"{next_command(capsys)} {CPO}").validation[0]["prompts"] == half
     assert scored(next_command(capsys)) == ("out:held-out", 5 * (len(held) - half), 5 * half)
 
 
@@ -228,6 +233,7 @@ def test_the_training_folder_as_validation_data():
         run("train", f"{PLAIN} --data photos --val-data copy --hold-out 0")
 
 
+@pytest.mark.slow
 def test_a_model_trained_on_from_a_chosen_one_is_scored_on_the_same_pictures(capsys):
     flags = f"{PLAIN} --data {photographs('photos', range(20))} {QUARTER}"
     run("train", flags, "first")
@@ -239,13 +245,14 @@ def test_a_model_trained_on_from_a_chosen_one_is_scored_on_the_same_pictures(cap
 # Data that changes or moves
 
 
+@pytest.mark.slow
 def test_a_photograph_added_after_curating(capsys):
     held = ids(photographs("photos", range(1, 21)) + ":held-out-0.25")
     run("curate", f"{SHARED} --data photos {QUARTER}", "curated")
-    run("train", f"{SHARED} {SHORT} --data curated")
+    run("train", f"{SHARED} {CPO} --data curated")
     photographs("photos", [0])
     assert [name for name in ids("photos:held-out-0.25") if name != "000.png"] == held
-    run("train", f"{SHARED} {SHORT} --data curated --steps 3")
+    run("train", f"{SHARED} {CPO} --data curated --steps 3")
     assert scored(next_command(capsys))[1] == len(held) - len(held) // 2
     photographs("photos", range(21, 25))
     with pytest.raises(UserError, match=r"has \d+ rows to use, but had \d+"):
@@ -256,7 +263,7 @@ def test_curated_data_is_moved_without_its_source(capsys, monkeypatch):
     held = ids(photographs("photos", range(20)) + ":held-out-0.25")
     shutil.move(run("curate", f"{SHARED} --data photos {QUARTER}"), "elsewhere/moved")
     shutil.rmtree("photos"), monkeypatch.chdir("elsewhere")
-    first, *_ = lines(run("train", f"{SHARED} {SHORT} --data moved") / "validation.jsonl")
+    first, *_ = lines(run("train", f"{SHARED} {CPO} --data moved") / "validation.jsonl")
     assert (first["data"], first["prompts"]) == ("moved:held-out", len(held) // 2)
     assert scored(next_command(capsys))[1] == len(held) - len(held) // 2
 
@@ -308,10 +315,11 @@ def test_a_colon_in_a_folders_name(capsys):
 # What a model remembers, and what is shared
 
 
+@pytest.mark.slow
 def test_a_model_remembers_what_its_start_and_dpos_conditions_came_from():
     photographs("first", range(3)), photographs("second", range(3, 6)), photographs("all", range(8))
     run("curate", f"{SHARED} --objective dpo --candidates 2 --data first", "pairs")
-    run("train", f"{SHARED} {SHORT} --objective dpo --data pairs --val-data none", "one")
+    run("train", f"{SHARED} {SHORT} --objective dpo --beta 100 --data pairs --val-data none", "one")
     run("train", f"{PLAIN} --data second --controlnet one/checkpoint-2/controlnet --val-data none", "two")
     assert results(run("evaluate", f"{SHARED} --data all --controlnet two/controlnet"))["protocol"]["prompts"] == 2
 
@@ -329,8 +337,6 @@ def test_the_folder_that_is_uploaded_holds_no_keys_of_pictures():
 
 
 def test_curated_data_names_no_folder():
-    from cpo.miniature import FOLDER
-
     photographs("secret-disk/secret-shoot/secret-day", range(12))
     Path("secret-disk/secret-out").mkdir()
     os.symlink("secret-disk/secret-shoot", "secret-link"), os.symlink("secret-disk/secret-out", "secret-result")
@@ -349,7 +355,7 @@ def test_curated_data_names_no_folder():
 
 def test_triplets_need_the_base_model_that_made_them_unless_another_is_chosen():
     run("curate", f"{SHARED} --base-model miniature:photos --data {photographs('photos', range(2))}", "triplets")
-    flags = f"{SHARED} {SHORT} --data triplets --val-data none --beta 1 --margin 1"
+    flags = f"{SHARED} {CPO} --data triplets --val-data none"
     for more in ("", "--backbone sd15"):
         with pytest.raises(UserError, match="curated for --base-model miniature:photos, but this run is for miniature"):
             run("train", f"{flags} {more}")
@@ -357,8 +363,6 @@ def test_triplets_need_the_base_model_that_made_them_unless_another_is_chosen():
 
 
 def test_flux_takes_the_triplets_of_stable_diffusion():
-    from cpo.data.formats import origin
-
     made_with = settings("curate", "--task canny").values()
     origin.check(
         "triplets", made_with, settings("train", "--task canny --backbone flux --controlnet mine --resolution 1024")

@@ -7,11 +7,12 @@ import os
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import datasets
 import pytest
-from helpers import ROOT, command
+from helpers import ROOT, command, data
 
 from cpo.miniature import scenes
 
@@ -102,6 +103,7 @@ cases = {
     "space folder": lambda: sorted(path.name for path in hub.model_folder("spaces/owner/demo/a/b").iterdir()),
     "split": lambda: prompts("owner/small", split="validation"),
     "limit": lambda: prompts("owner/long", limit=2),
+    "held out": lambda: [prompts("owner/many", limit=9, share=0.25), prompts("owner/many:held-out-0.25", limit=3)],
     "saved": lambda: prompts("owner/saved", limit=2),
     "whole": lambda: prompts("owner/saved"),
     "unknown split": lambda: prompts("owner/small:test"),
@@ -146,6 +148,8 @@ def answers(tmp_path_factory):
     half = ["unet/config.json", "unet/diffusion_pytorch_model.bin", "unet/diffusion_pytorch_model.fp16.bin"]
     Hub.repositories["owner/half"] = {file: file.encode() for file in half}
     Hub.repositories["owner/long"] = shards
+    many = {f"data/train-0000{i}-of-00003.parquet": parquet(range(30 * i, 30 * i + 30)) for i in range(3)}
+    Hub.repositories["owner/many"] = many
     Hub.repositories["owner/saved"] = {path.name: path.read_bytes() for path in saved.iterdir()}
     Hub.repositories["owner/large"] = Hub.repositories["owner/saved"]
     home = tmp_path_factory.mktemp("home")
@@ -178,6 +182,14 @@ def test_only_the_split_that_is_asked_for_is_downloaded(answers):
 def test_a_limit_streams(answers):
     assert answers["limit"] == ["0", "1"] and fetched("long") == {"data/train-00000-of-00002.parquet"}
     assert answers["saved"] == ["a", "b"]
+
+
+def test_streamed_rows_are_held_out_as_the_whole_would_be(answers):
+    Path("whole.parquet").write_bytes(parquet(range(90)))
+    held = data("whole.parquet:held-out-0.25").rows.tolist()
+    kept = [row for row in range(90) if row not in held]
+    assert answers["held out"] == [list(map(str, kept[:9])), list(map(str, held[:3]))]
+    assert "data/train-00002-of-00003.parquet" not in fetched("many")
 
 
 def test_a_huge_download_is_refused(answers):

@@ -203,7 +203,7 @@ def for_scoring(s: TrainingOptions, data: Data) -> Json | None:
         used.chosen |= validation.twin_keys | {key_of(validation, int(row)) for row in validation.rows}
     for opener in (test_split, held_out):
         with suppress(UserError):  # A split that cannot be opened cannot be scored.
-            kept = opener(data, 10 * s.val_limit)
+            kept = opener(data, s.limit and 2 * s.val_limit)
             keys = (key_of(kept, int(row)) for row in kept.rows) if kept else ()
             if kept and any(key and key not in used for key in keys):
                 return reading_flags(kept.s)
