@@ -51,7 +51,7 @@ class Settings(TrainingOptions):
     """The share of the loss given to the released code's reversed hinge, where it is 0.1."""
     anchor: float
     """Ours: the weight of the term that keeps the colours from shifting. 0 turns it off."""
-    guidance_weight: float = 2.0
+    guidance_weight: float = 1.8
     """w in the guided loss: how far beyond the starting model its target lies."""
     reward_model: str
     reward_weight: float
@@ -211,7 +211,9 @@ PLUS_PLUS = PLAIN | RecipeChanges(steps=10_000, ema=True)
 
 OBJECTIVES.update(
     cpo=Objective(cpo),
-    guided=Objective(guided, ("images", "triplets"), GUIDED_FLAGS, measured=RecipeChanges(steps=120), step_size=0.3),
+    guided=Objective(
+        guided, ("images", "triplets"), GUIDED_FLAGS, measured=RecipeChanges(steps=100, val_every=100), step_size=0.3
+    ),
     dpo=Objective(
         dpo, ("pairs",), ("beta",), recipe=DIFFUSION_DPO, measured=RecipeChanges(lr="auto", warmup=0, val_every=40)
     ),
