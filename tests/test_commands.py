@@ -120,6 +120,7 @@ def test_the_reading_path_is_as_long_as_the_docs_say():
     assert length == pytest.approx(int(re.search(r"about ([\d,]+) lines", text)[1].replace(",", "")), rel=0.1)
 
 
+@pytest.mark.slow
 def test_the_page_on_your_own_controlnet(real):
     flowers = data(real / "flowers:validation")
     Path("my_photos").mkdir()
@@ -130,17 +131,34 @@ def test_the_page_on_your_own_controlnet(real):
     shutil.copy(FOLDER / "controlnet-photos/diffusion_pytorch_model.safetensors", "mine.safetensors")
 
     small = "--tiny --base-model miniature:photos"
-    curating, training, scoring = code_blocks("your_controlnet.md", "bash")
-    assert follow(f"{curating.strip()} {small}").pairs == 36
-    follow(f"{training.strip()} {small} --steps 20")
-    found = follow(f"{scoring.strip()} {small} --fid-model none --samples 4")
-    assert found["protocol"]["prompts"] == 4 and found["rows"][1]["difference"] > 0
+    guided, with_cpo, scoring = code_blocks("your_controlnet.md", "bash")
+    curating, training = with_cpo.splitlines()
+    quick = "--steps 20 --val-limit 16 --sampler-steps 5"
+    assert follow(f"{curating} {small}").pairs == 36
+    follow(f"{training} {small} {quick} --fid-budget 0.1")
+    follow(f"{guided} {small} {quick} --fid-budget 0.1")
+    found = follow(f"{scoring.strip()} {small} --samples 2")
+    stock = {row["label"]: row for row in found["rows"] if (row["control_scale"], row["control_side"]) == (1, "both")}
+    assert found["protocol"]["prompts"] == 2 and stock["after"]["difference"] > 3
 
     (code,) = code_blocks("your_controlnet.md")
-    swaps = {"stable-diffusion-v1-5/stable-diffusion-v1-5": str(FOLDER / "photos"), "512": "64"}
-    for published, ours in (swaps | {'"cuda"': '"cpu"', "float16": "float32"}).items():
+    swaps = {
+        "stable-diffusion-v1-5/stable-diffusion-v1-5": str(FOLDER / "photos"),
+        "512": "64",
+        "7.5": "2",
+        ": 20,": ": 10,",
+    }
+    swaps |= {
+        '"cuda"': '"cpu"',
+        "float16": "float32",
+        '1.0, "both"': '1.5, "prompted"',
+        "edges, **": "edges, latents=noise, **",
+    }
+    for published, ours in swaps.items():
         assert published in code
         code = code.replace(published, ours)
-    exec(code, {})
-    model = cpo.load(task="canny", tiny=True, crop=True)
-    assert model.score([model.example("new_photo.jpg")], [np.asarray(Image.open("result.png"))])[0] > 30
+    flags = {"base_model": "miniature:photos", "detector": "opencv:100,200", "controlnet": "tuned/controlnet"}
+    model = cpo.load(task="canny", tiny=True, crop=True, control_scale=1.5, control_side="prompted", **flags)
+    exec(code, {"noise": model.backbone.starting_noise([(0, 0)])})
+    (ours,) = model.generate([model.example("new_photo.jpg", "a photo of a sunflower")])
+    assert np.abs(np.asarray(Image.open("result.png")).astype(int) - ours).max() <= 2
