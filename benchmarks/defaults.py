@@ -29,8 +29,8 @@ from cpo.settings import Json
 EXTENDING = Path(__file__).resolve().parents[1] / "docs/extending.md"
 PICTURES = 300
 SEEDS = (0, 1, 2)
-PHOTOS = {"task": "canny", "tiny": True, "base_model": miniature.PHOTOS}
-FIXED_RATE = {"recipe": "paper", "beta": "auto", "margin": "auto"}  # No anchor and no choice, at a rate tuned by task.
+PHOTOS: Json = {"task": "canny", "tiny": True, "base_model": miniature.PHOTOS}
+FIXED_RATE: Json = {"recipe": "paper", "beta": "auto", "margin": "auto"}  # No anchor and no choice, at a rate tuned by task.
 
 
 def photographs(flowers: Path, folder: Path) -> Path:
@@ -74,7 +74,8 @@ def compare(
 
 
 def on_flowers(part: str, flowers: Path, work: Path) -> list[list[str]]:
-    folder, models = photographs(flowers, work / "photos"), {}
+    folder = photographs(flowers, work / "photos")
+    models: dict[str, Path | None] = {}
     for seed in SEEDS if part == "flowers" else SEEDS[:1]:
         triplets = cpo.curate(**PHOTOS, data=folder, seed=seed, out=work / f"triplets-{seed}").folder
         for objective, data in (("cpo", triplets), ("guided", folder)):

@@ -58,7 +58,7 @@ class Candidate:
 class Look(NamedTuple):
     """What the measures of quality need of one image."""
 
-    features: np.ndarray | None  # For FID.
+    features: np.ndarray  # For FID; empty where it is not measured.
     patches: np.ndarray
     colour: np.ndarray
 
@@ -108,7 +108,7 @@ class Validation:
         return [replace(one, index=repeat * self.count + one.index) for repeat in range(repeats) for one in examples]
 
     def looks(self, backbone: Backbone, pictures: list[np.ndarray]) -> list[Look]:
-        features = self.quality.measure(pictures).features or [None] * len(pictures)
+        features = self.quality.measure(pictures).features or [np.empty(0)] * len(pictures)
         return list(map(Look, features, latent_patches(backbone, pictures), map(mean_colour, pictures)))
 
     def score(
@@ -119,7 +119,7 @@ class Validation:
         shown: dict[int, list[np.ndarray]] = {}
         if not self.real:
             for examples in map(list, chunks(self.examples, BATCH)):
-                looks = self.looks(model.backbone, [example.image for example in examples])
+                looks = self.looks(model.backbone, [example.image.copy() for example in examples])
                 self.real |= {example.index: look for example, look in zip(examples, looks, strict=True)}
             self.real = self.world.merge(self.real)
         for examples in map(list, chunks(self.requests(trained_on), BATCH)):
