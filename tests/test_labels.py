@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from helpers import data, rows, run, settings
 from PIL import Image, ImageCms
-from test_layouts import BODY_25, JOINTS, coco, openpose, photo, prompts, put, put_all, put_lines, read
+from test_layouts import BODY_25, JOINTS, coco, openpose, photo, prompts, put, put_all, put_lines, read, ring
 
 import cpo
 from cpo import images
@@ -70,6 +70,15 @@ def test_two_folders_with_the_same_names():
     for flags in ({}, {"image_column": "Output"}):
         assert [example.label.max() for example in read("in", "depth", condition_column="input", **flags)] == [77, 77]
     assert len(read(condition_column="none")) == 4
+
+
+def test_validation_data_takes_the_same_folder_flags(capsys):
+    for index in range(4):
+        for place, offset in (("first", 0), ("second", 4)):
+            put(f"{place}/output/{index}.png", photo(index + offset)), put(f"{place}/input/{index}.png", ring())
+    flags = "--objective diffusion --steps 1 --batch-size 2 --lr 1e-4 --image-column output --condition-column input"
+    run("train", f"--tiny --task canny --sampler-steps 1 --data in/first --val-data in/second {flags}")
+    assert "in/second: 4 images; 0 with a caption; 4 with a condition (from 'input')" in capsys.readouterr().out
 
 
 def test_a_subfolder_with_its_parents_names():

@@ -185,12 +185,15 @@ def other_validation(s: TrainingOptions, data: Data) -> Data:
     """--val-data is read with those of our column names that it has."""
     cleared: Json = dict.fromkeys((*COLUMN_FLAGS, *PATH_FLAGS), "")
     options = replace(s, data=s.val_data, limit=s.val_limit, **cleared)
+    rule: hold_out.Rule | None = "row" if data.rule == "row" else None
     if named := {flag: getattr(s, flag) for flag in COLUMN_FLAGS if getattr(s, flag)}:
+        with suppress(UserError):  # A folder has only the columns that the flags make of its subfolders.
+            return Data(replace(options, **named), data.task, "validation", rule=rule)
         name = hold_out.parse(s.val_data)
         source = open_source(Request(name.location, name.split or "validation", bool(name.split), s.val_limit, options))
         columns = ["none", *(column.lower() for column in source.columns)]
         options = replace(options, **{flag: column for flag, column in named.items() if column.lower() in columns})
-    return Data(options, data.task, "validation", rule="row" if data.rule == "row" else None)
+    return Data(options, data.task, "validation", rule=rule)
 
 
 def for_scoring(s: TrainingOptions, data: Data) -> Json | None:

@@ -5,7 +5,7 @@ import json
 import time
 from collections import Counter
 from concurrent.futures import Executor, Future
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -91,7 +91,7 @@ class Shard:
 
         if not self.batches:
             return
-        rows = pq.read_table(self.path).to_pylist() if self.path.exists() else []
+        rows = []
         for batch in self.batches:
             rows += [future.result() for future in batch.rows]
             self.keys += batch.keys
@@ -102,9 +102,16 @@ class Shard:
         schema = datasets.Features(features).arrow_schema
         notes = {"counts": self.counts, "seen": {"keys": self.keys}, "origin": self.origin}
         metadata = schema.metadata | {name: json.dumps(note) for name, note in notes.items()}
-        table = pa.Table.from_pylist(rows, schema.with_metadata(metadata))
-        with atomic(self.path) as partial:  # One row a group, so that training can read any row alone.
-            pq.write_table(table, partial, row_group_size=1, write_statistics=False, use_dictionary=False)
+        schema = schema.with_metadata(metadata)
+        groups = RowGroups()
+        earlier = range(pq.read_metadata(self.path).num_rows if self.path.exists() else 0)
+        with (
+            atomic(self.path) as partial,
+            pq.ParquetWriter(partial, schema, write_statistics=False, use_dictionary=False) as writer,
+        ):
+            # One row a group, so that training can read any row alone, and no copy of the whole shard is made.
+            for row in chain((groups.row(self.path, index) for index in earlier), rows):
+                writer.write_table(pa.Table.from_pylist([row], schema))
 
 
 def finish(folder: Path, columns: Columns) -> Counter[str]:
