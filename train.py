@@ -296,7 +296,6 @@ def train(data: Data, models: Models, state: TrainState, monitor: Monitor, s: Se
     first, size = state.world.rank * per_rank, s.micro_batch_size or per_rank
     stretches = [range(start, start + size) for start in range(first, first + per_rank, size)]
     wanted = (MicroBatch(step, positions, s.batch_size) for step in steps for positions in stretches)
-    models.backbone.compile_for_training([models.policy.net, models.reference.net], len(steps) * per_rank)
 
     monitor.begin()
     with closing(batches.stream(data, models.backbone, wanted, s.prompt_dropout)) as stream:

@@ -85,13 +85,24 @@ def child(stage, flags, folder, environment, prepare):
     stage_named(stage).command(shlex.split(f"{flags} --device cpu"))
 
 
+def from_torchrun(rank, processes, port):
+    """The variables that torchrun sets on one machine, less those of its agent's own store and restarts."""
+    ranks = dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), rank)
+    sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), processes)
+    machine = {"GROUP_RANK": 0, "GROUP_WORLD_SIZE": 1, "ROLE_NAME": "default", "TORCHELASTIC_RUN_ID": "none"}
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "OMP_NUM_THREADS": 1}
+    return {name: str(value) for name, value in (ranks | sizes | machine | address).items()}
+
+
 def spawn(stage, flags, processes=1, prepare=None):
     """Start a stage as torchrun would, but forked from a server that has done the slow imports."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["preload"])
     os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
-    shared = {"WORLD_SIZE": str(processes), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    arguments = [(stage, flags, os.getcwd(), shared | {"RANK": str(rank)}, prepare) for rank in range(processes)]
+    port = free_port()
+    arguments = [
+        (stage, flags, os.getcwd(), from_torchrun(rank, processes, port), prepare) for rank in range(processes)
+    ]
     children = [context.Process(target=child, args=one, daemon=True) for one in arguments]
     for process in children:
         process.start()

@@ -250,6 +250,7 @@ def test_a_compiled_sampler_pads_a_short_batch(model, monkeypatch):
     generator, shown, shapes = steered(backbone, model("sd") / "control"), examples(3), set()
     expected = generator.generate(shown, 0, 2.0)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    monkeypatch.setattr("cpo.runtime.support.compiler_fault", lambda device: "")
     monkeypatch.setattr(torch.nn.Module, "compile", lambda block, **_: block.register_forward_hook(note))
 
     def note(block, inputs, output):

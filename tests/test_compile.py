@@ -24,7 +24,9 @@ def check_compiled_against_eager(monkeypatch, base, tolerance, **flags):
 
     def recomputing(s, data, models, state):
         models.backbone.save_memory(models.policy.net)
-        return 2
+        return choose(s, data, models, state)
+
+    choose = planning.micro_batch_size
 
     eager, before = train("eager", "off"), graphs["unique_graphs"]
     assert train("compiled", "on") == pytest.approx(eager, rel=tolerance)

@@ -1,15 +1,16 @@
 """Kills, signals, full disks and divergence."""
 
 import dataclasses
-import errno
 import functools
 import itertools
 import json
 import os
 import random
 import re
+import resource
 import shutil
 import signal
+import sys
 import threading
 from pathlib import Path
 
@@ -117,20 +118,20 @@ def test_resuming_decodes_nothing_that_it_skips(monkeypatch):
     assert positions == [10, 11]
 
 
-def test_a_full_disk_leaves_the_last_checkpoint(monkeypatch):
+def limit_files_to(size):
+    """In a child, whose messages go to a file."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+    sys.stderr = open("messages", "a", buffering=1)  # noqa: SIM115
+
+
+@pytest.mark.parametrize(("file", "ranks"), [("controlnet/diffusion_pytorch_model.safetensors", 1), ("state.pt", 2)])
+def test_a_full_disk_leaves_the_last_checkpoint(file, ranks):
+    """The system cuts the file short. Two ranks save in the background."""
     flags = f"{QUICK} --save-every 1 --keep 1"
     run("train", f"{flags} --steps 1")
-    original = Path.write_bytes
-
-    def full(path, content):
-        original(path, content[:100] if "state" in path.name else content)
-        if "state" in path.name:
-            raise OSError(errno.ENOSPC, "No space left on device")
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="No space left.*same command"):
-        patch.setattr(Path, "write_bytes", full)
-        patch.setattr(signal, "signal", lambda *_: None)
-        train.STAGE.command(f"{flags} --steps 3 --out out".split())
+    limit = functools.partial(limit_files_to, Path("out/checkpoint-1", file).stat().st_size - 1000)
+    assert wait(spawn("train", f"{flags} --steps 3 --out out", ranks, limit)) == [1] * ranks
+    assert len(re.findall("File too large.*same command", Path("messages").read_text())) == 1
     assert [path.name for path in Path("out").glob("*checkpoint*")] == ["checkpoint-1"]
     assert same_weights(run("train", f"{flags} --steps 3"), run("train", f"{flags} --steps 3", "unbroken"))
     assert [path.name for path in Path("out").glob("*checkpoint*")] == ["checkpoint-3"]

@@ -1,7 +1,7 @@
 """Finding what fits. Running out of memory is staged, so these need no GPU."""
 
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
@@ -15,53 +15,80 @@ from cpo.runtime.distributed import World
 from cpo.training import planning
 
 SIZES = [1, 2, 4, 8, 16]
+CUDNN = RuntimeError("GET was unable to find an engine to execute this computation")
 
 
 @dataclass
-class Card:
-    """In units of the headroom, which is made 1 byte."""
+class Gpu:
+    """In units of the headroom, which is made 1 byte. With no `error` it spills into main memory, as on Windows."""
 
     room: float
+    error: Exception | None = field(default_factory=torch.OutOfMemoryError)
     per_example: float = 4
-    ballast: int = 0
+    peak: float = 0
+    tried: list[int] = field(default_factory=list)
+    limit: float = 1.0
 
     def trial(self, size):
-        if self.ballast + size * self.per_example > self.room:
-            raise torch.OutOfMemoryError
+        self.tried.append(size)
+        self.peak = size * self.per_example
+        if self.peak > self.room and self.error:
+            raise self.error
 
     def recompute(self):
         self.per_example = 1
 
-    def choose(self, monkeypatch, sizes=SIZES, world=None):
+    def fitting(self, monkeypatch, sizes=SIZES, world=None):
         monkeypatch.setattr(memory, "GIB", 1)
-        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (self.room, 0))
-        monkeypatch.setattr(torch, "empty", lambda size, **_: setattr(self, "ballast", size))
-        return memory.micro_batch(self.trial, sizes, self.recompute, world or World(CPU))
+        monkeypatch.setattr(memory, "HEADROOM", 0)
+        monkeypatch.setattr(memory, "release", lambda: None)
+        answers = {"memory_reserved": 0, "memory_allocated": 0, "reset_peak_memory_stats": None}
+        for name, answer in (answers | {"get_per_process_memory_fraction": self.limit}).items():
+            monkeypatch.setattr(torch.cuda, name, lambda _, answer=answer: answer)
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (self.room, self.room))
+        monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: self.peak)
+        return memory.Fitting(self.trial, sizes, self.recompute, world or World(CPU))
 
 
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), torch.AcceleratorError("out of memory"), CUDNN, None])
 @pytest.mark.parametrize(
     ("room", "size", "recomputed"),
-    [(99, 16, False), (33, 8, False), (32, 4, False), (5, 1, False), (4, 2, True), (1, 1, True)],
+    [(99, 16, False), (33, 8, False), (32, 4, False), (5, 1, False), (4, 2, True), (3, 2, True), (1, 1, True)],
 )
-def test_the_largest_pass_that_leaves_headroom_is_chosen(monkeypatch, room, size, recomputed):
-    card = Card(room)
-    assert card.choose(monkeypatch) == size
-    assert (card.per_example == 1) == recomputed
+def test_the_largest_pass_that_leaves_headroom_is_chosen(monkeypatch, error, room, size, recomputed):
+    gpu = Gpu(room, error)
+    assert gpu.fitting(monkeypatch).choose() == size
+    assert (gpu.per_example == 1) == recomputed
+    assert max(gpu.tried) == size  # The next was predicted not to fit.
 
 
-def test_a_card_that_is_too_small_is_named(monkeypatch):
-    with pytest.raises(UserError, match="A pass of 1 does not fit.*lower --resolution"):
-        Card(0.5).choose(monkeypatch)
-    with pytest.raises(UserError, match="A pass of 8 does not fit.*Leave out --micro-batch-size"):
-        Card(5).choose(monkeypatch, [8])
+def test_torchs_own_limit_counts(monkeypatch):
+    assert Gpu(99, limit=0.1).fitting(monkeypatch).choose() == 2
 
 
-def test_processes_follow_the_one_with_least_room(monkeypatch):
-    others_answers = iter([False, True, True, False])  # It must recompute, and then fits 2.
-    world, card = World(CPU), Card(99)
+def test_a_gpu_that_is_too_small_is_named(monkeypatch):
+    with pytest.raises(UserError, match="(?s)of 1 does not fit the .* GiB.*lower --resolution.*using it.$"):
+        Gpu(0.5).fitting(monkeypatch).choose()
+    with pytest.raises(UserError, match="(?s)of 8 does not fit.*Leave out --micro-batch-size.*find an engine"):
+        Gpu(5, CUDNN).fitting(monkeypatch, [8]).choose()
+
+
+@pytest.mark.parametrize(("compiled", "size", "recomputed"), [(4, 8, False), (9, 2, False), (40, 1, True)])
+def test_the_real_pass_falls_back_if_it_takes_more(monkeypatch, compiled, size, recomputed):
+    gpu = Gpu(33, CUDNN)
+    fitting = gpu.fitting(monkeypatch)
+    chosen, gpu.per_example = fitting.choose(), compiled
+    assert fitting.confirm(chosen) == size
+    assert (gpu.per_example == 1) == recomputed
+
+
+def test_ranks_follow_the_one_with_least_room(monkeypatch):
+    # Each size is first predicted and then tried. The other rank must recompute, and then expects 4 not to fit.
+    others_answers = iter([True, False, True, True, True, True, False])
+    world, gpu = World(CPU), Gpu(99)
     monkeypatch.setattr(world, "gather", lambda fits: [fits, next(others_answers)])
-    assert card.choose(monkeypatch, world=world) == 2
-    assert card.per_example == 1
+    assert gpu.fitting(monkeypatch, world=world).choose() == 2
+    assert gpu.per_example == 1 and gpu.tried == [1, 1, 2]
 
 
 @pytest.mark.parametrize("flags", ["--objective cpo --ema", "--objective reward --data scenes:train"])
@@ -70,16 +97,17 @@ def test_the_trial_holds_everything_and_changes_nothing(monkeypatch, flags):
     plain, tried = run("train", f"{flags} --micro-batch-size 1", "plain"), []
 
     def tried_on_the_cpu(s, data, models, state):
-        def largest(trial, sizes, save_memory, world):
+        def largest(fitting):
             assert len(state.adamw.state) == len(state.parameters)
             models.backbone.vae.decoder.register_forward_hook(lambda _, __, output: tried.append(len(output)))
-            for size in sizes:
-                trial(size)
+            for size in fitting.sizes:
+                fitting.trial(size)
             assert tried == ([1, 2] if s.objective == "reward" else [])  # At worst, every image is decoded.
             tried.append("done")
-            return 1
+            return 2
 
-        monkeypatch.setattr(memory, "micro_batch", largest)
+        monkeypatch.setattr(memory.Fitting, "choose", largest)
+        monkeypatch.setattr(memory.Fitting, "confirm", lambda fitting, size: size // 2)
         return choose(s, data, models, state)
 
     choose = planning.micro_batch_size
@@ -88,10 +116,10 @@ def test_the_trial_holds_everything_and_changes_nothing(monkeypatch, flags):
     assert same_weights(run("train", flags, "tried"), plain) and "done" in tried
 
 
-def out_of_memory_above(most):
+def out_of_memory_above(most, error=torch.OutOfMemoryError):
     def hook(module, inputs):
         if len(inputs[0]) > most:
-            raise torch.OutOfMemoryError
+            raise error
 
     return hook
 
@@ -100,7 +128,7 @@ def test_sampling_and_decoding_adapt_separately(model):
     backbone, shown = load("sd15", model("sd"), sampler_steps=2), examples(5)
     generator = steered(backbone, model("sd") / "control")
     expected = generator.generate(shown, 0, 2.0)
-    backbone.denoiser.conv_in.register_forward_pre_hook(out_of_memory_above(6))  # Guidance doubles the batch.
+    backbone.denoiser.conv_in.register_forward_pre_hook(out_of_memory_above(6, CUDNN))  # CFG doubles the batch.
     backbone.vae.decoder.register_forward_pre_hook(out_of_memory_above(1))
     assert np.abs(np.stack(generator.generate(shown, 0, 2.0)).astype(int) - expected).max() <= 1
     assert (backbone.sampling.size, backbone.decoding.size) == (3, 1)

@@ -7,16 +7,16 @@ from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import torch
-from safetensors.torch import save
 from torch import Tensor, nn
 
 from cpo import miniature
 from cpo.backbones import base_models, files
 from cpo.backbones.files import Weights
 from cpo.errors import UserError, require
-from cpo.runtime import hub, memory
+from cpo.runtime import hub, memory, support
+from cpo.runtime.distributed import say
 from cpo.runtime.hub import Network
-from cpo.runtime.writing import write
+from cpo.runtime.writing import write, write_safetensors
 from cpo.settings import Json, ModelOptions, RunOptions
 
 SAMPLING = 0  # The number of the random stream that generated images start from. cpo.batches has the others.
@@ -92,6 +92,7 @@ class Backbone(ABC):
         self.s, self.device, self.compiled_batch = s, device, 0
         automatic = self.half if device.type == "cuda" else torch.float32
         self.dtype = automatic if s.precision == "auto" else getattr(torch, s.precision)
+        support.check_precision(self.dtype, device)
         # CUDA's group norm has no channels-last kernel, so there that layout pays only once it is compiled.
         self.layout = torch.contiguous_format if device.type == "cuda" else torch.channels_last
         self.sampling = memory.Parts()
@@ -132,6 +133,10 @@ class Backbone(ABC):
         """Compile block by block: blocks of one shape share their code, which keeps compiling short."""
         if self.s.compile == "off" or (self.s.compile == "auto" and not (worthwhile and self.device.type == "cuda")):
             return False
+        if fault := support.compiler_fault(self.device):
+            say(f"{fault}, so the models run uncompiled.")
+            return False
+        say("Compiling the models. At full size the first batch then takes some minutes. --compile off skips this.")
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
         torch.backends.cudnn.benchmark = True
         self.layout = torch.channels_last
@@ -143,9 +148,9 @@ class Backbone(ABC):
                     block.compile(dynamic=False)
         return True
 
-    def compile_for_training(self, controlnets: list[Network], count: float) -> None:
+    def compile_for_training(self, controlnets: list[Network], count: float) -> bool:
         """`count` is how many examples this process has to train on."""
-        self.compile([*controlnets, self.vae.encoder], count >= 20_000)
+        return self.compile([*controlnets, self.vae.encoder], count >= 20_000)
 
     def compile_for_sampling(self, controlnets: list[Network], count: float, batch_size: int) -> None:
         """`count` is how many images this process has to make."""
@@ -210,7 +215,7 @@ class Backbone(ABC):
     def save_controlnet(self, net: Network, weights: Weights, folder: Path) -> None:
         """A diffusers folder. `weights` are the net's own, or their moving average."""
         tensors = {name: tensor.detach().contiguous().cpu() for name, tensor in weights.items()}
-        write(folder / "diffusion_pytorch_model.safetensors", save(tensors, {"format": "pt"}))
+        write_safetensors(folder / "diffusion_pytorch_model.safetensors", tensors)
         write(folder / "config.json", net.to_json_string())
 
     # The diffusion process

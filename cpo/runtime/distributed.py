@@ -14,11 +14,18 @@ from torch import Tensor
 from tqdm import tqdm
 
 from cpo.errors import require
-from cpo.settings import RunOptions
+from cpo.runtime import support
+from cpo.settings import ModelOptions, RunOptions
 
 T = TypeVar("T")
 WAITING = timedelta(days=7)  # For Python values, over Gloo: one process may download or save while the others wait.
 SUMMING = timedelta(minutes=30)  # For gradients, over NCCL. Only compiling keeps a healthy process away for long.
+
+
+def say(text: str) -> None:
+    """Print on the first rank only, for code that has no World."""
+    if int(os.environ.get("RANK", 0)) == 0:
+        tqdm.write(text)
 
 
 @dataclass
@@ -76,6 +83,16 @@ class World:
 
 
 def choose_device(s: RunOptions) -> torch.device:
+    """This rank's device. A --precision or --compile that it cannot serve is refused before anything is fetched."""
+    device = find_device(s)
+    if isinstance(s, ModelOptions) and s.precision != "auto":
+        support.check_precision(getattr(torch, s.precision), device)
+    if isinstance(s, ModelOptions) and s.compile == "on" and "compile" not in s.unused():
+        support.check_compiler(device)
+    return device
+
+
+def find_device(s: RunOptions) -> torch.device:
     require(
         s.device != "mps", "A Mac's GPU is not supported. Use --device cpu; docs/platforms.md says what runs there."
     )

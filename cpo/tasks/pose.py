@@ -38,8 +38,13 @@ def import_yolo() -> Network:
     """ultralytics with no analytics, pip installs or arbitrary unpickling, and its patches undone."""
     os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_VERBOSE="0", ULTRALYTICS_SAFE_LOAD="1")
     originals = Image.open, torch.save
-    from ultralytics import YOLO
-    from ultralytics.utils import nms
+    # Given torchrun's variables, the import waits for all other ranks, which may never import it.
+    ranks = {name: os.environ.pop(name) for name in ("RANK", "LOCAL_RANK") if name in os.environ}
+    try:
+        from ultralytics import YOLO
+        from ultralytics.utils import nms
+    finally:
+        os.environ.update(ranks)
 
     Image.open, torch.save = originals
     # On a busy machine its time limit would leave the rest of a batch without people.
@@ -64,7 +69,7 @@ class Pose(Task):
             return hub.pretrained(KeypointNet, name).to(self.device)
         model = import_yolo()(path)
         require(model.task == "pose", f"'{name}' is a YOLO {model.task} model. Give a pose model.")
-        return model
+        return model.to(self.device)  # Now, so that training counts it when it measures the GPU's memory.
 
     def find(self, pictures: Tensor, model: Network) -> list[People]:
         if hasattr(model, "keypoints"):

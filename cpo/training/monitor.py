@@ -63,6 +63,8 @@ class Monitor(ExitStack):
         self.seen = seen.by(s.controlnet) | self.world.on_first(lambda: held_out_data.known_pictures(data))
         self.newly_seen: set[int] = set()  # By this rank, since the ranks last compared.
         self.selection: Selection | None = None
+        self.writer = checkpoints.Writer(self.out, models.backbone, state, s.keep)
+        self.callback(self.writer.wait)
         self.done = 0
         if checkpoint := checkpoints.latest(self.out):
             checkpoint.restore(state)
@@ -75,7 +77,6 @@ class Monitor(ExitStack):
         self.run.record()
         self.log = self.enter_context(closing(Log(self.out / "log.jsonl", self.done, world)))
         self.scores = self.enter_context(closing(Log(self.out / "validation.jsonl", self.done or -1, world)))
-        self.signals = self.enter_context(signals.held())
         if self.validation:
             policy, log = self.models.policy, self.scores
             self.selection = Selection(self.validation, policy, self.state, log, self.all_seen, self.save_best)
@@ -83,6 +84,7 @@ class Monitor(ExitStack):
             is_logged = any(row["step"] == self.done for row in log.rows)
             if self.done == s.steps or (self.done % s.val_every == 0 and not is_logged):
                 self.selection.validate(self.done)
+        self.signals = self.enter_context(signals.held())  # Until here, there was no step to save first.
         self.bar = self.enter_context(world.progress("training", s.steps, self.done))
         self.started = time.perf_counter()
 
@@ -107,9 +109,14 @@ class Monitor(ExitStack):
         self.log.add(step, values | scale | {"samples_per_s": s.batch_size / (time.perf_counter() - self.started)})
         self.bar.update()
         check_moving(self.log.rows, finished=step == s.steps)
-        stop = max(self.world.gather(max(self.signals, default=0)))
-        if stop or step == s.steps or (step % s.save_every == 0 and math.isfinite(values["loss"])):
+        news = self.world.gather((max(self.signals, default=0), self.writer.has_ended))
+        stop = max(signal for signal, _ in news)
+        if any(has_saved for _, has_saved in news):
+            self.world.on_first(self.writer.wait)
+        if stop or step == s.steps:
             self.save_checkpoint(step)
+        elif step % s.save_every == 0 and math.isfinite(values["loss"]):
+            self.save_checkpoint(step, in_background=self.world.size > 1)  # So that the other ranks need not wait.
         if stop:
             raise Stopped(stop)
         if self.selection and (step % s.val_every == 0 or step == s.steps):
@@ -119,9 +126,9 @@ class Monitor(ExitStack):
                 self.world.say(f"Stopping at step {step}, since training now does only harm.")
         self.started = time.perf_counter()
 
-    def save_checkpoint(self, step: int) -> None:
-        pictures, backbone = self.all_seen(), self.models.backbone
-        self.world.on_first(lambda: checkpoints.save(self.out, step, backbone, self.state, pictures, self.s.keep))
+    def save_checkpoint(self, step: int, in_background: bool = False) -> None:
+        pictures = self.all_seen()
+        self.world.on_first(lambda: self.writer.save(step, pictures, in_background))
         self.done = step
 
     def save(self, folder: Path, weights: Weights, candidate: Candidate | None, is_chosen: bool) -> None:
@@ -141,6 +148,7 @@ class Monitor(ExitStack):
         """Publish controlnet/, and say what comes next."""
         selection, result, best = self.selection, self.out / "controlnet", self.out / "best/controlnet"
         self.bar.close()
+        self.world.on_first(self.writer.wait)
         candidate = selection.chosen() if selection else None
         if selection and self.s.publish == "best":
             weights = self.models.backbone.load_controlnet(str(best), trainable=True).state_dict()

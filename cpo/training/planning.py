@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Literal, TypeVar
 
 import torch
@@ -17,6 +18,7 @@ from cpo.runtime import memory
 from cpo.runtime.distributed import World
 from cpo.runtime.runs import Run
 from cpo.settings import TrainingOptions
+from cpo.training import checkpoints
 from cpo.training.state import TrainState
 
 S = TypeVar("S", bound=TrainingOptions)
@@ -91,26 +93,41 @@ def on_first_pairs(measure: Callable[[Batch], Tensor], count: int, data: Data, m
 
 
 def micro_batch_size(s: TrainingOptions, data: Data, models: Models, state: TrainState) -> int:
-    """A divisor of a rank's part of the batch, the same on every rank: on a GPU, the largest that fits."""
-    world = state.world
+    """A divisor of a rank's part of the batch, the same on every rank: on a GPU, the largest that fits.
+
+    The models are compiled here, where a signal still stops the run at once and a failure can be answered.
+    """
+    world, (backbone, policy, reference, _) = state.world, models
     per_rank = s.batch_size // world.size
     sizes = [size for size in range(1, min(per_rank, s.micro_batch_size or per_rank) + 1) if per_rank % size == 0]
     if s.micro_batch_size:
         sizes = sizes[-1:]
-    if not memory.can_try(world.device):
-        return max(size for size in sizes if size == sizes[0] or size * s.resolution**2 <= CPU_PIXELS)
 
     def worst_case(size: int) -> None:
         """A pass at t = 0, where ControlNet++ decodes every image. It leaves no trace."""
-        (batch,) = batches.stream(data, models.backbone, [MicroBatch(0, range(size), size)])
+        (batch,) = batches.stream(data, backbone, [MicroBatch(0, range(size), size)])
         batch = replace(batch, step_t=0 * batch.step_t, draw=Draw(batch.draw.epsilon, 0 * batch.draw.t))
         try:
             OBJECTIVES[s.objective].terms(models, batch, s)["loss"].mean().backward()
         finally:
             state.gradient.zero_()
 
+    def compile_models() -> bool:
+        checkpoint = checkpoints.latest(Path(s.out))
+        steps_left = s.steps - (checkpoint.step if checkpoint else 0)
+        return steps_left > 0 and backbone.compile_for_training([policy.net, reference.net], steps_left * per_rank)
+
+    if not memory.can_try(world.device):
+        size = max(size for size in sizes if size == sizes[0] or size * s.resolution**2 <= CPU_PIXELS)
+        if compile_models():
+            worst_case(size)
+        return size
+
     state.allocate()
-    size = memory.micro_batch(worst_case, sizes, lambda: models.backbone.save_memory(models.policy.net), world)
+    fitting = memory.Fitting(worst_case, sizes, lambda: backbone.save_memory(policy.net), world)
+    size = fitting.choose()
+    compile_models()
+    size = fitting.confirm(size)
     world.say(f"Each rank takes its {per_rank} examples of a step in micro-batches of {size}.")
     return size
 
@@ -156,7 +173,8 @@ def complete(plan: Plan, run: Run, s: TrainingOptions, data: Data, models: Model
     plan = replace(plan, micro_batch_size=micro_batch_size(plan.applied_to(s), data, models, state))
     if plan.lr == "auto":
         planned = plan.applied_to(s)
-        plan = replace(plan, lr=run.world.on_first(lambda: measure_learning_rate(planned, data, models, state)))
+        with torch.compiler.set_stance("force_eager"):  # Its passes have other shapes, which would recompile.
+            plan = replace(plan, lr=run.world.on_first(lambda: measure_learning_rate(planned, data, models, state)))
     automatic = [name for name, value in asdict(plan).items() if getattr(s, name) == "auto" != value]
     run.tie(**asdict(plan), automatic=run.saved.get("automatic", automatic))
     run.world.say(f"Training for {plan.steps:,} steps of {plan.batch_size}, at a learning rate of {plan.lr:g}.")
