@@ -18,6 +18,7 @@ from cpo.stages.loss import errors
 from torch import Tensor
 
 from cpo import batches, objectives, presets
+from cpo.backbones.cache import Caches
 from cpo.batches import Batch, MicroBatch
 from cpo.commands import cli
 from cpo.data.dataset import Data
@@ -296,9 +297,11 @@ def train(data: Data, models: Models, state: TrainState, monitor: Monitor, s: Se
     first, size = state.world.rank * per_rank, s.micro_batch_size or per_rank
     stretches = [range(start, start + size) for start in range(first, first + per_rank, size)]
     wanted = (MicroBatch(step, positions, s.batch_size) for step in steps for positions in stretches)
+    has_second_epoch = s.steps * s.batch_size > data.count
+    caches = Caches(state.world, s.cache_gib if has_second_epoch else 0, data.count)  # Of the frozen encoders' outputs.
 
     monitor.begin()
-    with closing(batches.stream(data, models.backbone, wanted, s.prompt_dropout)) as stream:
+    with closing(caches), closing(batches.stream(data, models.backbone, wanted, s.prompt_dropout, caches)) as stream:
         for step in steps:
             if monitor.does_only_harm:
                 break

@@ -125,9 +125,7 @@ def autocast_as_on_cuda() -> Iterator[None]:
 def shaped(name: str, dtype: torch.dtype) -> Network:
     """One of SD1.5's models, on the meta device."""
     with META:
-        model = (
-            random_stack.WEIGHTED[name]() if name != "control" else diffusers.ControlNetModel(cross_attention_dim=768)
-        )
+        model = random_stack.make(name) if name != "control" else diffusers.ControlNetModel(cross_attention_dim=768)
     return nn.Module.to(model, dtype).eval().requires_grad_(False)
 
 

@@ -30,7 +30,11 @@ EXTENDING = Path(__file__).resolve().parents[1] / "docs/extending.md"
 PICTURES = 300
 SEEDS = (0, 1, 2)
 PHOTOS: Json = {"task": "canny", "tiny": True, "base_model": miniature.PHOTOS}
-FIXED_RATE: Json = {"recipe": "paper", "beta": "auto", "margin": "auto"}  # No anchor and no choice, at a rate tuned by task.
+FIXED_RATE: Json = {
+    "recipe": "paper",
+    "beta": "auto",
+    "margin": "auto",
+}  # No anchor and no choice, at a rate tuned by task.
 
 
 def photographs(flowers: Path, folder: Path) -> Path:

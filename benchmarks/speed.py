@@ -1,22 +1,29 @@
-"""Training and sampling speed beside the published recipe, in one run.
+"""Training and sampling speed beside the published recipe, in rounds that take turns.
 
-    python benchmarks/speed.py --out runs/speed           # random weights of SD1.5's shapes, on a GPU
-    python benchmarks/speed.py --tiny --out runs/speed    # the miniature, on the CPU
+    python benchmarks/speed.py --out runs/speed --only train --triplets 2    # SD1.5's shapes, on a GPU
+    python benchmarks/speed.py --out runs/speed --tiny                       # the miniature, on the CPU
 
+Each part adds its figures to speed.json as soon as it has them, so the parts may be run one at a time.
 Ours is timed through cpo.train, cpo.load, cpo.curate and cpo.evaluate.
 """
 
 import gc
 import io
+import json
 import platform
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal
+from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -31,51 +38,61 @@ from torch.utils.tensorboard import SummaryWriter
 
 import cpo
 from cpo import miniature
+from cpo.data.examples import Example
+from cpo.interactive import Loaded
 from cpo.report import markdown_table
 from cpo.runtime import hub
 from cpo.runtime.hub import Network
 from cpo.runtime.writing import write_json
 from cpo.settings import Json
+from cpo.training.monitor import Monitor
 
-TRIPLETS = 8  # A step.
-WARM_UP = 3  # Steps left out of the median.
+WARM_UP = 2  # Steps at the start of a run that are not timed.
 TITLES = {
     "train": "training, triplets/s",
     "train_shared": "training with --regulariser shared",
+    "train_first_epoch": "training in the first epoch",
     "sample": "sampling, images/s",
 }
 
 
-class Timed(NamedTuple):
-    rate: float  # Examples a second.
-    warm_up: float  # The extra seconds of the first rounds, mostly for compiling.
+@dataclass(frozen=True)
+class Settings:
+    """Time ours and the published recipe. 0 takes a default that suits the model's size."""
 
-
-def timed(examples: int, times: list[float], left_out: int) -> Timed:
-    median = statistics.median(times[left_out:])
-    return Timed(examples / median, sum(times[:left_out]) - left_out * median)
-
-
-def seconds(work: Callable[[], object]) -> float:
-    """Every piece of work that we time ends by reading a result from the device."""
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
+    out: Path
+    only: Literal["train", "sample", "commands"] | None = None
+    triplets: tuple[int, ...] = (8, 2)
+    """A step, on this one process. The paper's pose run on eight GPUs has 2."""
+    tiny: bool = False
+    """Use the miniature, in place of random weights of SD1.5's shapes."""
+    narrow: bool = False
+    """Use SD1.5's layers with few channels. At --resolution 64 its time is the host's."""
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    resolution: int = 0
+    rounds: int = 0
+    steps: int = 0
+    """Timed in each round, for theirs and for each epoch of ours."""
+    images: int = 0
+    """For each whole command."""
+    sampler_steps: int = 0
+    clock: Literal["wall", "processor"] = "wall"
+    """With OMP_NUM_THREADS=1, other work on the machine hardly moves the processor's time."""
 
 
 def reset_memory() -> None:
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
 
 
 def write_data(folder: Path, count: int, size: int) -> None:
-    """Grainy JPEGs of a photograph's shape and PNG conditions, in the published triplets' columns."""
+    """Grainy JPEGs and PNG conditions, in the published triplets' columns. Both sides have to resize them."""
     scenes = cpo.load(task="pose", tiny=True, device="cpu", resolution=size, data=f"scenes-{count}:test").data
     examples, rows, rng = scenes.examples(range(count)), [], np.random.default_rng(0)
     for example, other in zip(examples, examples[1:] + examples[:1], strict=True):
-        pixels, jpeg = np.asarray(example.original.resize((size * 5 // 4, size * 15 // 16))), io.BytesIO()
+        # Square, or the conditions' alignment would be checked, which these made-up triplets need not pass.
+        pixels, jpeg = np.asarray(example.original.resize((size * 11 // 10,) * 2)), io.BytesIO()
         grainy = (pixels + rng.normal(0, 8, pixels.shape)).clip(0, 255).astype(np.uint8)
         Image.fromarray(grainy).save(jpeg, "JPEG", quality=90)
         pair = {"winner": Image.fromarray(example.c), "loser": Image.fromarray(other.c)}
@@ -86,111 +103,180 @@ def write_data(folder: Path, count: int, size: int) -> None:
     triplets.select_columns(["image", "prompt"]).to_parquet(folder / "source.parquet")
 
 
-def stock_models(flags: Json) -> tuple[Network, Network]:
-    return published.load(
-        hub.locate(flags["base_model"]), hub.locate(flags["controlnet"]), torch.device(flags["device"])
-    )
+def summary(name: str, theirs: list[float], ours: list[float]) -> Json:
+    """Medians over the rounds. Each ratio is taken within its round."""
+    ratios = [our_rate / their_rate for their_rate, our_rate in zip(theirs, ours, strict=True)]
+    medians = {name: ours, f"{name}_baseline": theirs, f"{name}_ratio": ratios}
+    return {key: statistics.median(values) for key, values in medians.items()} | {f"{name}_ratios": ratios}
 
 
-def their_training(flags: Json, work: Path, steps: int) -> Timed:
-    step = published.trainer(*stock_models(flags))
-    batches = published.loader(work / "triplets.parquet", flags["resolution"], TRIPLETS, torch.device(flags["device"]))
-    with SummaryWriter(str(work / "published")) as board:
+class Benchmark:
+    """The models and data in the folder `work`, and the parts that are timed on them."""
 
-        def logged_step(number: int) -> None:
-            for name, value in step(next(batches)).items():
-                board.add_scalar(name, value, number)
+    def __init__(self, s: Settings, work: Path, on_gpu: bool) -> None:
+        self.work, self.clock = work, time.perf_counter if s.clock == "wall" else time.process_time
+        self.rounds = s.rounds or (3 if on_gpu else 7)
+        self.steps = s.steps or 12
+        self.images = s.images or 256
+        size = s.resolution or (64 if s.tiny else 512)
+        self.flags: Json = {"task": "canny", "tiny": s.tiny, "resolution": size}
+        self.flags |= {"device": "cuda", "compile": "on"} if on_gpu else {"device": "cpu", "compile": "off"}
+        self.sampler = {"sampler_steps": s.sampler_steps} if s.sampler_steps else {}
+        base, net = (miniature.SCENES, "miniature:controlnet-canny") if s.tiny else save_sd15(work / "sd15", s.narrow)
+        self.flags |= {"base_model": base, "controlnet": net}
+        write_data(work, max(self.images, (WARM_UP + self.steps) * max(s.triplets)), size)
+        self.source = {"data": f"{work}/source.parquet:train", "limit": self.images}
 
-        return timed(TRIPLETS, [seconds(partial(logged_step, number)) for number in range(steps)], WARM_UP)
+    def seconds(self, work: Callable[[], object]) -> float:
+        """Every piece of work that we time ends by reading a result from the device."""
+        started = self.clock()
+        work()
+        return self.clock() - started
 
+    def stock_models(self) -> tuple[Network, Network]:
+        base, controlnet = (hub.locate(self.flags[name]) for name in ("base_model", "controlnet"))
+        return published.load(base, controlnet, torch.device(self.flags["device"]))
 
-def our_training(flags: Json, work: Path, steps: int, batch_size: int = TRIPLETS, **more: object) -> Timed:
-    """A huge margin keeps every hinge active."""
-    reset_memory()
-    with tempfile.TemporaryDirectory(dir=work) as out:
-        schedule = {"steps": steps, "batch_size": batch_size, "margin": 100.0, "val_data": "none", "hold_out": 0.0}
-        log = cpo.train(**flags, **schedule, **more, recipe="paper", data=work / "triplets.parquet", out=out).log
-    return timed(batch_size, [batch_size / row["samples_per_s"] for row in log], WARM_UP)
-
-
-def sampling(flags: Json, work: Path, rounds: int) -> tuple[Timed, Timed]:
-    """Theirs and ours."""
-    reset_memory()
-    loaded = cpo.load(**flags, data=f"{work}/source.parquet:train")
-    s, examples = loaded.s, loaded.examples(loaded.s.batch_size)
-    few = examples[: published.SAMPLING_BATCH]
-    their_batch = published.sampler(stock_models(flags)[0], few, s.sampler_steps, s.cfg[0])
-    theirs = timed(len(few), [seconds(their_batch) for _ in range(1 + 3 * rounds)], 1)
-    del their_batch
-    reset_memory()
-    loaded.backbone.compile_for_sampling([loaded.model.net], len(examples), len(examples))
-    return theirs, timed(len(examples), [seconds(partial(loaded.generate, examples)) for _ in range(1 + rounds)], 1)
-
-
-def measure(flags: Json, work: Path, steps: int, images: int) -> Json:
-    their_step = their_training(flags, work, steps)
-    pairs = {
-        "train": (their_step, our_training(flags, work, steps)),
-        "train_shared": (their_step, our_training(flags, work, steps, regulariser="shared")),
-        "sample": sampling(flags, work, max(2, steps // 10)),
-    }
-    results: Json = {}
-    for key, (theirs, ours) in pairs.items():
-        results |= {key: ours.rate, f"{key}_baseline": theirs.rate, f"{key}_ratio": ours.rate / theirs.rate}
-        results[f"{key}_compile_seconds"] = ours.warm_up
-    if flags["device"] == "cuda":
-        our_training(flags, work, WARM_UP + 1, batch_size=16, micro_batch_size=2)
-        results["peak_gib_at_micro_batch_2"] = torch.cuda.max_memory_allocated() / 2**30
-
-    # Whole commands, from opening the data to the last report, but with Python's imports done.
-    offline = {} if flags["tiny"] else {"clip_model": "none", "fid_model": "none"}
-    stages: dict[str, Callable[..., object]] = {
-        "curate": partial(cpo.curate, hold_out=0.0),
-        "evaluate": partial(cpo.evaluate, samples=1, **offline),
-    }
-    for name, stage in stages.items():
+    def their_training(self, triplets: int) -> float:
+        """Triplets a second."""
         reset_memory()
-        elapsed = seconds(partial(stage, **flags, data=f"{work}/source.parquet:train", out=work / name))
-        results[f"{name}_share"] = images / elapsed / results["sample"]
-    return results
+        step, device = published.trainer(*self.stock_models()), torch.device(self.flags["device"])
+        batches = published.loader(self.work / "triplets.parquet", self.flags["resolution"], triplets, device)
+        with SummaryWriter(str(self.work / "published")) as board:
+
+            def logged_steps(count: int) -> None:
+                for number in range(count):
+                    for name, value in step(next(batches)).items():
+                        board.add_scalar(name, value, number)
+
+            logged_steps(WARM_UP + 1)
+            return triplets * self.steps / self.seconds(partial(logged_steps, self.steps))
+
+    def our_training(self, triplets: int, regulariser: str) -> Json:
+        """Triplets a second in the first epoch and the second. A huge margin keeps every hinge active."""
+        reset_memory()
+        epoch, after_step = WARM_UP + self.steps, Monitor.after_step
+        last, ends, peaks = epoch + self.steps, [self.clock()], [0.0]
+
+        class Enough(Exception):
+            """Ends the run before it would save, and while it still reads ahead."""
+
+        def timed(monitor: Monitor, step: int, values: dict[str, float]) -> None:
+            after_step(monitor, step, values)
+            ends.append(self.clock())
+            if torch.cuda.is_initialized():
+                peaks.append(torch.cuda.max_memory_allocated() / 2**30)
+                torch.cuda.reset_peak_memory_stats()
+            if step == last:
+                raise Enough
+
+        data = {"data": self.work / "triplets.parquet", "limit": epoch * triplets, "val_data": "none", "hold_out": 0.0}
+        recipe = {"recipe": "paper", "regulariser": regulariser, "margin": 100.0, "batch_size": triplets}
+        with mock.patch.object(Monitor, "after_step", timed), suppress(Enough):
+            cpo.train(
+                **self.flags, **data, **recipe, steps=10**4, save_every=10**4, out=tempfile.mkdtemp(dir=self.work)
+            )
+        return {
+            "first_epoch": triplets * self.steps / (ends[epoch] - ends[WARM_UP]),
+            "later": triplets * self.steps / (ends[last] - ends[epoch]),
+            "start_seconds": ends[WARM_UP] - ends[0],
+            "peak_gib": max(peaks[1 + WARM_UP :], default=0.0),  # Of the steps, without the trials before them.
+        }
+
+    def train(self, triplets: int) -> Iterator[Json]:
+        """The figures so far, after each round. They bear the number of triplets, unless it is 8."""
+        suffix = "" if triplets == 8 else f"_at_{triplets}"
+        theirs, rates, starts = [], defaultdict(list), []
+        for _ in range(self.rounds):
+            fresh = self.our_training(triplets, "fresh")
+            theirs.append(self.their_training(triplets))
+            rates["train_shared"].append(self.our_training(triplets, "shared")["later"])
+            rates["train"].append(fresh["later"])
+            rates["train_first_epoch"].append(fresh["first_epoch"])
+            starts.append(fresh["start_seconds"])
+            results = {f"train{suffix}_compile_seconds": starts[0]}  # With loading, and the first steps.
+            if fresh["peak_gib"]:
+                results[f"peak_gib_at_micro_batch_{triplets}"] = fresh["peak_gib"]
+            for name, ours in rates.items():
+                results |= summary(name + suffix, theirs, ours)
+            yield results
+
+    def our_sampler(self) -> tuple[Loaded, list[Example], float]:
+        """The model, a batch for it, and the seconds that the first such batch took."""
+        reset_memory()
+        loaded = cpo.load(**self.flags, **self.sampler, **self.source)
+        examples = loaded.examples(loaded.s.batch_size)
+        loaded.backbone.compile_for_sampling([loaded.model.net], len(examples), len(examples))
+        return loaded, examples, self.seconds(partial(loaded.generate, examples))
+
+    def sample(self) -> Iterator[Json]:
+        loaded, examples, first = self.our_sampler()
+        few = examples[: published.SAMPLING_BATCH]
+        their_batch = published.sampler(self.stock_models()[0], few, loaded.s.sampler_steps, loaded.s.cfg[0])
+        their_batch()
+        theirs, ours, repeats = [], [], len(examples) // len(few)
+        for _ in range(self.rounds):
+            theirs.append(len(few) * repeats / sum(self.seconds(their_batch) for _ in range(repeats)))
+            ours.append(len(examples) / self.seconds(partial(loaded.generate, examples)))
+            yield summary("sample", theirs, ours) | {"sample_compile_seconds": first}
+
+    def commands(self) -> Iterator[Json]:
+        """Whole commands, from opening the data to the last report, but with imports and compiling done."""
+        loaded, examples, _ = self.our_sampler()
+        rate = len(examples) / self.seconds(partial(loaded.generate, examples))
+        del loaded
+        offline = {} if self.flags["tiny"] else {"clip_model": "none", "fid_model": "none"}
+        stages: dict[str, Callable[..., object]] = {
+            "curate": partial(cpo.curate, hold_out=0.0),
+            "evaluate": partial(cpo.evaluate, samples=1, **offline),
+        }
+        for name, stage in stages.items():
+            reset_memory()
+            elapsed = self.seconds(partial(stage, **self.flags, **self.sampler, **self.source, out=self.work / name))
+            yield {f"{name}_share": self.images / elapsed / rate}
 
 
 def show(results: Json) -> None:
-    rows = [
-        [title, *(f"{results[key + suffix]:.3g}" for suffix in ("_baseline", "", "_ratio", "_compile_seconds"))]
-        for key, title in TITLES.items()
-    ]
-    print("\n" + markdown_table(["", "published", "ours", "ratio", "warm-up, s"], rows) + "\n")
-    print(f"Of our sampling rate: curate.py {results['curate_share']:.0%}, evaluate.py {results['evaluate_share']:.0%}")
-    if "peak_gib_at_micro_batch_2" in results:
-        print(f"Peak memory at batch 16 with --micro-batch-size 2: {results['peak_gib_at_micro_batch_2']:.1f} GiB")
+    rows = []
+    for key in (key.removesuffix("_ratios") for key in results if key.endswith("_ratios")):
+        name, _, triplets = key.partition("_at_")
+        title = TITLES[name] + (f", {triplets or 8} a step" if name != "sample" else "")
+        ratios = results[f"{key}_ratios"]
+        medians = [f"{results[key + suffix]:.3g}" for suffix in ("_baseline", "", "_ratio")]
+        rows.append([title, *medians, f"{min(ratios):.2f} to {max(ratios):.2f}", str(len(ratios))])
+    print("\n" + markdown_table(["", "published", "ours", "ratio", "range", "rounds"], rows) + "\n")
+    for key, value in results.items():
+        if key.endswith(("_share", "_seconds")) or key.startswith("peak_gib"):
+            print(f"{key}: {value:.3g}")
 
 
-def main(
-    out: Path, tiny: bool = False, steps: int = 0, images: int = 0, device: str = "auto", resolution: int = 0
-) -> None:
-    """Time ours and the published recipe. 0 takes a default that suits the model's size."""
-    on_gpu = device == "cuda" or (device == "auto" and not tiny)
+def main(s: Settings) -> None:
+    on_gpu = s.device == "cuda" or (s.device == "auto" and not s.tiny)
     if on_gpu and not torch.cuda.is_available():
-        sys.exit("Error: no GPU was found. Use --tiny, or --device cpu with a small --resolution.")
-    steps = steps or (60 if tiny else 20)
-    images = images or (512 if tiny else 256)
-    if steps <= WARM_UP:
-        sys.exit(f"Error: the first {WARM_UP} steps are not timed. Give more --steps.")
-    flags: Json = {"task": "canny", "tiny": tiny, "resolution": resolution or (64 if tiny else 512)}
-    flags |= {"device": "cuda", "compile": "on"} if on_gpu else {"device": "cpu", "compile": "off"}
-
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out) as scratch:
-        work = Path(scratch)
-        base, controlnet = (miniature.SCENES, "miniature:controlnet-canny") if tiny else save_sd15(work / "sd15")
-        write_data(work, images, flags["resolution"])
-        results = measure(flags | {"base_model": base, "controlnet": controlnet}, work, steps, images)
-    results["hardware"] = torch.cuda.get_device_name() if on_gpu else platform.machine()
-    results |= {"threads": torch.get_num_threads(), "torch": torch.__version__}
-    write_json(out / "speed.json", results | {"tiny": tiny, "resolution": flags["resolution"]})
+        sys.exit("Error: no GPU was found. Use --tiny, or --narrow --device cpu.")
+    s.out.mkdir(parents=True, exist_ok=True)
+    path = s.out / "speed.json"
+    with tempfile.TemporaryDirectory(dir=s.out) as scratch:
+        benchmark = Benchmark(s, Path(scratch), on_gpu)
+        setting = {
+            "hardware": torch.cuda.get_device_name() if on_gpu else platform.machine(),
+            "threads": torch.get_num_threads(),
+            "torch": torch.__version__,
+            "resolution": benchmark.flags["resolution"],
+        } | {name: getattr(s, name) for name in ("tiny", "narrow", "clock", "sampler_steps")}
+        earlier = json.loads(path.read_bytes()) if path.exists() else {}
+        results = earlier if setting.items() <= earlier.items() else setting  # Only like is put with like.
+        parts = {
+            "train": chain.from_iterable(map(benchmark.train, s.triplets)),
+            "sample": benchmark.sample(),
+            "commands": benchmark.commands(),
+        }
+        for name in [s.only] if s.only else parts:
+            for figures in parts[name]:
+                results |= figures
+                write_json(path, results)
     show(results)
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    main(tyro.cli(Settings))

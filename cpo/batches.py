@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cpo.backbones.base import Backbone, Noisy
+from cpo.backbones.cache import Caches
 from cpo.data.dataset import Data, prefetch
 from cpo.data.examples import Example, detect_conditions
 from cpo.images import to_tensor
@@ -80,7 +81,13 @@ def draw_noise(seed: int, part: MicroBatch, shape: tuple[int, ...]) -> Tensor:
     return torch.from_numpy(np.stack([rng.standard_normal((3, *shape), np.float32) for rng in streams], 1))
 
 
-def collate(examples: list[Example], backbone: Backbone, part: MicroBatch, prompt_dropout: float = 0.0) -> Batch:
+def collate(
+    examples: list[Example],
+    backbone: Backbone,
+    part: MicroBatch,
+    prompt_dropout: float = 0.0,
+    caches: Caches | None = None,
+) -> Batch:
     """The examples on the device, with the noise and timesteps of their positions."""
     device, seed = backbone.device, backbone.s.seed
     uniform = torch.from_numpy(np.random.default_rng([seed, STEP, part.step]).random((3, part.batch_size)))
@@ -96,12 +103,19 @@ def collate(examples: list[Example], backbone: Backbone, part: MicroBatch, promp
 
     image = to_tensor([example.image for example in examples], device)
     condition = to_tensor([example.c for example in examples], device)
+    losing_image = loser([example.losing_image for example in examples], image)
+    if caches:
+        rows = [example.index for example in examples]
+        caches.assign(backbone, rows, image, losing_image)
+        text = caches.text(backbone, rows, prompts)
+    else:
+        text = backbone.text(prompts)
     return Batch(
         image=image,
-        losing_image=loser([example.losing_image for example in examples], image),
+        losing_image=losing_image,
         condition=condition,
         losing_condition=loser([example.losing_condition for example in examples], condition),
-        text=backbone.text(prompts),
+        text=text,
         vae_noise=vae_noise,
         draw=Draw(epsilon, t),
         fresh_draw=Draw(fresh_epsilon, fresh_t),
@@ -113,7 +127,11 @@ def collate(examples: list[Example], backbone: Backbone, part: MicroBatch, promp
 
 
 def stream(
-    data: Data, backbone: Backbone, parts: Iterable[MicroBatch], prompt_dropout: float = 0.0
+    data: Data,
+    backbone: Backbone,
+    parts: Iterable[MicroBatch],
+    prompt_dropout: float = 0.0,
+    caches: Caches | None = None,
 ) -> Generator[Batch, None, None]:
     """The tensors of each micro-batch. Steps count from 1; step 0 serves measurements before training."""
 
@@ -123,4 +141,6 @@ def stream(
 
     for part, examples in prefetch(read, parts):
         detect_conditions(data.task, examples)
-        yield collate(examples, backbone, part, prompt_dropout)
+        yield collate(examples, backbone, part, prompt_dropout, caches)
+        if caches:
+            caches.write()

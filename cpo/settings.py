@@ -175,6 +175,8 @@ class TrainingOptions(Common):
     """Examples a step, over all ranks."""
     micro_batch_size: int | None = None
     """Examples a forward pass, on one rank. By default, what fits. It changes results only by rounding."""
+    cache_gib: float = 16.0
+    """The most temporary disk for keeping the VAE's and text encoder's outputs between epochs. It changes no result."""
     lr: float | Literal["auto"]
     """The learning rate. auto: the one at which a step changes the prediction by a set share of the control."""
     warmup: int
@@ -206,7 +208,7 @@ class TrainingOptions(Common):
     def check(self) -> None:
         super().check()
         self.at_least(1, "steps", "batch_size", "micro_batch_size", "save_every", "keep", "val_limit", "val_every")
-        self.at_least(0, "lr", "warmup", "cfg", "fid_budget", "colour_budget")
+        self.at_least(0, "cache_gib", "lr", "warmup", "cfg", "fid_budget", "colour_budget")
         self.at_least(self.steps, "decay_steps")
         require(0 <= self.prompt_dropout <= 1, "--prompt-dropout is a share. Give a value from 0 to 1.")
         check_hold_out(self.hold_out)

@@ -8,6 +8,7 @@ from typing import NamedTuple, NotRequired, TypedDict
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from cpo import miniature
 from cpo.backbones import base_models, files
@@ -75,6 +76,7 @@ class Backbone(ABC):
     sampler: str
     has_miniature = False  # Whether --tiny's models fit it.
     has_sides = True  # Whether CFG runs an unprompted and a prompted half, which --control-side tells apart.
+    has_fixed_text = False  # Whether `text` gives every prompt the same shapes, so that they can be cached.
     vae_overflows = False  # Whether the VAE overflows in float16, and so must run in float32.
 
     denoiser: Network
@@ -95,6 +97,7 @@ class Backbone(ABC):
         support.check_precision(self.dtype, device)
         # CUDA's group norm has no channels-last kernel, so there that layout pays only once it is compiled.
         self.layout = torch.contiguous_format if device.type == "cuda" else torch.channels_last
+        self.cached = WeakIdKeyDictionary()  # Training's images, each with its version and its look-up: see cache.py.
         self.sampling = memory.Parts()
         self.decoding = memory.Parts(max(1, DECODED_PIXELS // s.resolution**2))
 
@@ -223,8 +226,14 @@ class Backbone(ABC):
     @torch.no_grad()
     def encode(self, pictures: Tensor, noise: Tensor | float) -> Tensor:
         """Pictures in [0, 1] to x0: the VAE's posterior mean plus `noise` standard deviations."""
-        posterior = self.vae.encode((2 * pictures - 1).to(self.vae_dtype, memory_format=self.layout)).latent_dist
-        return (posterior.mean.float() + posterior.std.float() * noise - self.shift) * self.vae.config.scaling_factor
+
+        def posterior(part: slice) -> list[Tensor]:
+            found = self.vae.encode((2 * pictures[part] - 1).to(self.vae_dtype, memory_format=self.layout)).latent_dist
+            return [found.mean, found.std]
+
+        version, look_up = self.cached.get(pictures, (None, None))
+        mean, std = look_up(posterior) if look_up and version == pictures._version else posterior(slice(None))
+        return (mean.float() + std.float() * noise - self.shift) * self.vae.config.scaling_factor
 
     def decode(self, x0: Tensor) -> Tensor:
         latents = x0 / self.vae.config.scaling_factor + self.shift

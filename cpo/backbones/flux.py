@@ -30,6 +30,7 @@ class Flux(Backbone):
     blocks = ("FluxTransformerBlock", "FluxSingleTransformerBlock")
     sampler = "FlowMatchEuler"
     has_sides = False
+    has_fixed_text = True
 
     @staticmethod
     def preset(task: Published) -> Defaults:

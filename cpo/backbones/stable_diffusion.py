@@ -53,6 +53,7 @@ class StableDiffusion(Backbone):
     blocks = ("ResnetBlock2D", "Transformer2DModel")
     sampler = "UniPC"
     has_miniature = True
+    has_fixed_text = True
     added_input: str | None = None  # What joins the time embedding, by diffusers' name.
     text_parts = 1  # How many tensors `text` gives. The first is attended to.
 

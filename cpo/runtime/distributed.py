@@ -2,10 +2,15 @@
 
 import importlib
 import os
+import socket
+import tempfile
+import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from io import FileIO
+from pathlib import Path
 from typing import TypeVar, cast
 
 import torch
@@ -80,6 +85,18 @@ class World:
         if not result:
             raise SystemExit(1)
         return result[0]
+
+    def temporary_file(self) -> FileIO:
+        """An unbuffered file that the ranks of one machine share. It loses its name, so even a kill leaves nothing."""
+        if self.size == 1:
+            return tempfile.TemporaryFile(buffering=0)
+        path = Path(tempfile.gettempdir(), f"cpo-{socket.gethostname()}-{self.on_first(uuid.uuid4)}")
+        path.touch(0o600)
+        file = FileIO(path, "r+")
+        self.gather(None)
+        with suppress(FileNotFoundError, PermissionError):  # Another rank was first, or this is Windows.
+            path.unlink()
+        return file
 
 
 def choose_device(s: RunOptions) -> torch.device:

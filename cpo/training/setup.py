@@ -25,7 +25,7 @@ RESUMING = runs.Rules(
     "train",
     work=("checkpoint-*", "controlnet", "validation/step-*[1-9]*.png"),
     free=(
-        *("micro_batch_size", "save_every", "keep", "recipe", "r", "automatic", "val_data", "fid_model"),
+        *("micro_batch_size", "cache_gib", "save_every", "keep", "recipe", "r", "automatic", "val_data", "fid_model"),
         *VALIDATION_FLAGS,
         *inputs.DATA_NAMES,
     ),

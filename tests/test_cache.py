@@ -1,0 +1,115 @@
+"""The frozen encoders' outputs are kept between epochs, and no result depends on it."""
+
+import functools
+import os
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import diffusers
+import pytest
+import torch
+import transformers
+from helpers import CPU, run, same_weights, spawn, wait
+
+import train
+from cpo.backbones import BACKBONES
+from cpo.backbones.cache import Cache
+from cpo.runtime.distributed import World
+
+# Three epochs over six rows, in batches that straddle the epochs' ends.
+EPOCHS = "--tiny --task canny --limit 6 --batch-size 4 --steps 5 --beta 100 --margin 1 --val-data none"
+
+
+def count_inputs(patch=setattr):
+    """From step 1 on, files in the current folder get one character for each image or prompt that is encoded."""
+    is_training, loop = [], train.train
+    patch(train, "train", lambda *arguments: (is_training.append(True), loop(*arguments), is_training.clear()))
+
+    def counted(name, original):
+        def call(self, inputs):
+            if is_training:
+                with open(name, "a") as file:
+                    file.write(os.environ.get("RANK", "0") * len(inputs))
+            return original(self, inputs)
+
+        return call
+
+    patch(diffusers.AutoencoderKL, "encode", counted("images", diffusers.AutoencoderKL.encode))
+    patch(transformers.CLIPTextModel, "forward", counted("prompts", transformers.CLIPTextModel.forward))
+
+
+def encoded(name):
+    count = len(Path(name).read_text())
+    Path(name).unlink()
+    return count
+
+
+@pytest.mark.parametrize(("objective", "images_a_row"), [("cpo", 1), ("dpo", 2)])
+def test_what_is_cached_changes_no_bit(monkeypatch, objective, images_a_row):
+    count_inputs(monkeypatch.setattr)
+    flags = f"{EPOCHS} --objective {objective} --prompt-dropout 0.3"
+    uncached = run("train", f"{flags} --cache-gib 0", "uncached")
+    assert (encoded("images"), encoded("prompts")) == (20 * images_a_row, 20)
+
+    assert same_weights(run("train", flags, "cached"), uncached)
+    assert encoded("images") <= 8 * images_a_row  # Step 2 may show a row twice.
+    assert encoded("prompts") <= 9
+
+    room_for_three = 2 * 3.5 * (2 * 4 * 16 * 16 * 4) / 2**30
+    run("train", f"{flags} --steps 1", "resumed")
+    assert same_weights(run("train", f"{flags} --cache-gib {room_for_three}", "resumed"), uncached)
+    assert 8 * images_a_row < encoded("images") < 20 * images_a_row
+
+
+def in_a_rank(folder):
+    tempfile.tempdir = folder
+    count_inputs()
+
+
+def test_ranks_share_what_they_encode_and_leave_no_file():
+    Path("temporary").mkdir()
+    prepare = functools.partial(in_a_rank, str(Path("temporary").resolve()))
+    assert wait(spawn("train", f"{EPOCHS} --limit 8 --steps 7 --out out", 2, prepare)) == [0, 0]
+    assert encoded("images") <= 8 + 2  # A rank may ask for a row just before the other has written it.
+    assert not list(Path("temporary").glob("cpo*"))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_images_that_an_objective_changes_are_encoded_anew(plugins, in_place):
+    def darkening(models, batch, s):
+        factor = 1 / (2 + batch.step_t[0] % 7)
+        batch = replace(batch, image=batch.image.mul_(factor) if in_place else factor * batch.image)
+        found, expected = (models.backbone.encode(image, 0.0) for image in (batch.image, batch.image.clone()))
+        assert torch.equal(found, expected)
+        return train.diffusion(models, batch, s)
+
+    train.OBJECTIVES["darkening"] = train.Objective(darkening, reads=(), has_reference=False)
+    assert (run("train", f"{EPOCHS} --objective darkening --steps 3") / "controlnet").exists()
+
+
+def test_a_backbone_may_pad_prompts_to_the_longest(plugins):
+    class Padded(BACKBONES["sd15"]):
+        has_fixed_text = False
+
+        def text(self, prompts):
+            return [super().text(prompts)[0][:, : 1 + max(map(len, prompts)) % 5]]
+
+    BACKBONES["padded"] = Padded
+    flags = f"{EPOCHS} --backbone padded --steps 3"
+    assert same_weights(run("train", flags, "cached"), run("train", f"{flags} --cache-gib 0", "uncached"))
+
+
+def test_half_precision_comes_back_whole_and_the_limit_holds():
+    outputs = [torch.randn(4, 3, 5).bfloat16(), torch.randn(4, 7).half()]
+    cache, asked = Cache(World(CPU), limit=3 * (1 + 2 * 15 + 2 * 7)), []
+
+    def encode(part):
+        asked.append(part.start)
+        return [output[part] for output in outputs]
+
+    for _ in range(2):
+        torch.testing.assert_close(cache.outputs([2, 0, 3, 1], encode), outputs, rtol=0, atol=0)
+        cache.write()
+    assert asked == [0, 1, 2, 3, 2] and os.fstat(cache.file.fileno()).st_size == cache.limit
+    cache.close()
