@@ -9,6 +9,7 @@ from helpers import data, lines, rows, run
 from PIL import Image, ImageOps
 
 from cpo import images
+from cpo.data import alignment
 from cpo.errors import UserError
 from cpo.miniature import scenes
 
@@ -106,3 +107,8 @@ def test_triplets_keep_the_whole_picture_and_training_crops_it():
     assert lines(a / "log.jsonl")[0]["loss"] == lines(b / "log.jsonl")[0]["loss"]
     with pytest.raises(UserError, match="curated for --crop"):
         run("train", f"{flags} --data cropped", "c")
+
+
+def test_conditions_that_fit_under_neither_reading_are_not_refused():
+    assert not alignment.objection([alignment.Fit(squashed=-0.28, cropped=-0.016)] * 32, crop=False)
+    assert "Give --crop" in alignment.objection([alignment.Fit(squashed=-0.28, cropped=0.3)] * 32, crop=False)

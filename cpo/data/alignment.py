@@ -41,12 +41,12 @@ def fit(condition: np.ndarray, picture: Image.Image) -> Fit:
 
 
 def objection(fits: list[Fit], crop: bool) -> str:
-    """Empty unless the other reading is clearly the better one."""
+    """Empty unless the other reading fits, and clearly better than ours. Of two that do not fit, neither wins."""
     if not fits:
         return ""
     squashed, cropped = np.mean(fits, 0)
     ours, other = (cropped, squashed) if crop else (squashed, cropped)
-    if other - ours < max(0.05, CHANCE / len(fits) ** 0.5):
+    if other - max(ours, 0) < max(0.05, CHANCE / len(fits) ** 0.5):
         return ""
     if crop:
         return "are whole pictures squashed to a square. Drop --crop, or resize them to their pictures' shape"

@@ -53,6 +53,8 @@ def import_yolo() -> Network:
 
 
 class Pose(Task):
+    """A label is the people in a picture. The ControlNet sees their skeletons, and the judge scores their joints."""
+
     metric = "COCO keypoint AP"
     names = {"mean_oks": "mean OKS"}
     perfect = 100
