@@ -63,7 +63,7 @@ class Objective:
     recipe: RecipeChanges = field(default_factory=RecipeChanges)  # Where its defaults are not Table 9's,
     measured: RecipeChanges = field(default_factory=RecipeChanges)  # and further changes under --recipe measured.
     alpha_r: float = 1.0  # --beta auto sets α r to this.
-    step_size: float = 0.04  # --lr auto makes a step change the prediction by this share of the ControlNet's effect.
+    step_size: float = 0.07  # --lr auto makes a step change the prediction by this share of the ControlNet's effect.
     flags: type | None = None  # A dataclass whose fields become flags of train.py.
 
     def settings(self, common: type[S]) -> type[S]:
