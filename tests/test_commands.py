@@ -120,7 +120,7 @@ def test_a_misspelt_default_raises(plugins):
 
 
 def test_the_reading_path_is_as_long_as_the_docs_say():
-    text = (ROOT / "docs/extending.md").read_text().partition("Every default")[0]
+    text = (ROOT / "docs/extending.md").read_text().partition("Read these")[2].partition("###")[0]
     length = sum((ROOT / name).read_text().count("\n") for name in re.findall(r"\]\(\.\./(.*?)\)", text))
     assert length == pytest.approx(int(re.search(r"about ([\d,]+) lines", text)[1].replace(",", "")), rel=0.1)
 
