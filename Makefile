@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/python -m cpo demo
 
 test: .venv/installed-for-tests
-	$(BIN)/python -m pytest $(PYTEST)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(PYTEST)
 
 test-gpu: .venv/installed-for-tests
 	$(BIN)/python -m pytest -m slow -rs tests/test_gpu.py $(PYTEST)

@@ -209,15 +209,14 @@ DIFFUSION_DPO = RecipeChanges(
 )
 PLAIN = RecipeChanges(controlnet="plain", lr=1e-5, batch_size=256, steps=20_000, val_every=500, colour_budget=None)
 PLUS_PLUS = PLAIN | RecipeChanges(steps=10_000, ema=True)
+# Ours, for --recipe measured.
+GUIDED = RecipeChanges(steps=100, val_every=100, anchor=3.0)
+MEASURED_DPO = RecipeChanges(lr="auto", warmup=0, val_every=40)
 
 OBJECTIVES.update(
     cpo=Objective(cpo),
-    guided=Objective(
-        guided, ("images", "triplets"), GUIDED_FLAGS, measured=RecipeChanges(steps=100, val_every=100), step_size=0.3
-    ),
-    dpo=Objective(
-        dpo, ("pairs",), ("beta",), recipe=DIFFUSION_DPO, measured=RecipeChanges(lr="auto", warmup=0, val_every=40)
-    ),
+    guided=Objective(guided, ("images", "triplets"), GUIDED_FLAGS, measured=GUIDED, step_size=0.3),
+    dpo=Objective(dpo, ("pairs",), ("beta",), recipe=DIFFUSION_DPO, measured=MEASURED_DPO, alpha_r=10),
     reward=Objective(reward, ("images",), REWARD_FLAGS, has_reference=False, recipe=PLUS_PLUS),
     diffusion=Objective(diffusion, ("images", "triplets"), (), has_reference=False, recipe=PLAIN),
 )

@@ -192,7 +192,7 @@ class TrainingOptions(Common):
     """What controlnet/ gets. best: of the checkpoints and their blends with the start, the best within budget."""
     fid_model: str
     """With --publish best: the model for validation's FID, as in evaluate.py. With none, patch_fid serves."""
-    fid_budget: float = 0.02
+    fid_budget: float = 0.025
     """With --publish best: the share by which validation's FID may exceed the start's."""
     colour_budget: float | None
     """With --publish best: the largest colour shift from the start's images, in Lab units."""

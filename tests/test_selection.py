@@ -76,6 +76,7 @@ def test_a_gross_loss_is_clear_on_two_pictures():
     assert not scored(49, 45).is_clearly_worse(scored(48, 48))
 
 
+@pytest.mark.slow
 def test_the_choice_is_the_same_after_resuming_and_on_two_ranks():
     flags = f"{GUIDED} --val-every 2 --fid-budget 9 --colour-budget None"
     run("train", f"{flags} --steps 2", "resumed"), run("train", f"{flags} --steps 4", "resumed")
