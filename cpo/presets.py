@@ -99,14 +99,7 @@ class Recipe:
 
 # Ours, not the paper's: the defaults wherever its constants were not tuned.
 MEASURED = RecipeChanges(
-    lr="auto",
-    beta="auto",
-    margin="auto",
-    reg_weight=0.12,
-    regulariser="shared",
-    anchor=10.0,
-    publish="best",
-    val_every=40,
+    lr="auto", beta="auto", margin="auto", regulariser="shared", anchor=10.0, publish="best", val_every=40
 )
 
 

@@ -33,7 +33,7 @@ RESUMING = runs.Rules(
 )
 # A continued run keeps these unless they are given, since their defaults depend on the data, the models or the release.
 KEPT = (
-    *("batch_size", "warmup", "lr", "beta", "margin", "reg_weight", "regulariser", "anchor"),
+    *("batch_size", "warmup", "lr", "beta", "margin", "regulariser", "anchor"),
     *("publish", "hold_out", "val_data", "val_every"),
 )
 
