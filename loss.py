@@ -106,6 +106,11 @@ def anchor(prediction: Tensor, reference: Tensor) -> Tensor:
     return (prediction - reference).mean((2, 3)).square().mean(1)
 
 
+def automatic_anchor(d_ref: Tensor) -> float:
+    """The anchor's weight, 80 r. The more that winners and losers differ, the harder Eq. 10 pulls the colours away."""
+    return 80 * size_of(d_ref)
+
+
 def guided_loss(prediction: Tensor, reference: Tensor, uncontrolled: Tensor, w: float) -> Tensor:
     """L = ‖ε_θ(c) − [ε_ref(c) + w (ε_ref(c) − ε_base)]‖², where ε_base has no ControlNet.
 

@@ -33,7 +33,6 @@ from cpo.training.planning import Plan
 from cpo.training.state import TrainState
 
 MAX_NORM = 1.0  # Of the gradient, as in the authors' code.
-NOT_MEASURED = "{} cannot be measured, since the objective returns no term d_theta. Return its d, or give a value."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,23 +49,27 @@ class Settings(TrainingOptions):
     """Eq. 11's own t' and noise, or the winner's pass: the same loss in expectation, for a quarter less work."""
     reversed_hinge: float = 0.0
     """The share of the loss given to the released code's reversed hinge, where it is 0.1."""
-    anchor: float
-    """Ours: the weight of the term that keeps the colours from shifting. 0 turns it off."""
+    anchor: float | Literal["auto"]
+    """Ours: the weight of the term that keeps the colours from shifting. auto: 80 r. 0 turns it off."""
     guidance_weight: float = 1.8
     """w in the guided loss: how far beyond the starting model its target lies."""
     reward_model: str
     reward_weight: float
     reward_max_t: int = 200
 
+    def number(self, name: str) -> float:
+        """A flag that may have been `auto`. By the time of the first step it has been measured, if it can be."""
+        value = getattr(self, name)
+        require(value != "auto", f"--{name} cannot be measured without a term d_theta. Return one, or give a value.")
+        return float(value)
+
     @property
     def alpha(self) -> float:
-        require(self.beta != "auto", NOT_MEASURED.format("--beta"))
-        return float(self.beta) / 2
+        return self.number("beta") / 2
 
     @property
     def m(self) -> float | None:
-        require(self.margin != "auto", NOT_MEASURED.format("--margin"))
-        return None if self.margin is None else float(self.margin)
+        return None if self.margin is None else self.number("margin")
 
     def check(self) -> None:
         super().check()
@@ -130,7 +133,7 @@ def cpo(models: Models, batch: Batch, s: Settings) -> Terms:
     if s.reversed_hinge:
         preference = preference.lerp(loss.reversed_hinge(d_theta, d_ref, alpha, m), s.reversed_hinge)
     return {
-        "loss": loss.total_loss(preference, pretrain, s.reg_weight) + s.anchor * passes.anchor,
+        "loss": loss.total_loss(preference, pretrain, s.reg_weight) + s.number("anchor") * passes.anchor,
         "cpo_loss": preference,
         "pretrain_loss": pretrain,
         "anchor_loss": passes.anchor,
@@ -168,7 +171,7 @@ def guided(models: Models, batch: Batch, s: Settings) -> Terms:
     (prediction,) = policy((x_t, c))
     distance = loss.guided_loss(prediction, controlled, uncontrolled, s.guidance_weight)
     anchor = loss.anchor(prediction, controlled)
-    return {"loss": distance + s.anchor * anchor, "guided_loss": distance, "anchor_loss": anchor}
+    return {"loss": distance + s.number("anchor") * anchor, "guided_loss": distance, "anchor_loss": anchor}
 
 
 def diffusion(models: Models, batch: Batch, s: Settings) -> Terms:
@@ -223,16 +226,17 @@ OBJECTIVES.update(
 
 
 def measure_scale(plan: Plan, run: runs.Run, s: Settings, data: Data, models: Models) -> Plan:
-    """Measure r, the size of the reference's d. Where beta and the margin are `auto`, they follow from it."""
-    objective, is_automatic = OBJECTIVES[s.objective], "auto" in (s.beta, s.margin)
+    """Measure r, the size of the reference's d. Where beta, the margin or the anchor is `auto`, it follows from it."""
+    objective, is_automatic = OBJECTIVES[s.objective], "auto" in (s.beta, s.margin, s.anchor)
     has_pairs = objective.has_reference and objective.data[0] != "images"
     if run.saved.get("r") or not (has_pairs or {"beta", "margin"} & {*objective.reads}):
         run.tie(r=run.saved.get("r"))
         return plan
 
     def d_ref(batch: Batch) -> Tensor:
-        """The objective's own d, with the reference for a policy. Beta and the margin have no part in it."""
-        terms = objective.terms(models._replace(policy=models.reference), batch, replace(s, beta=1.0, margin=1.0))
+        """The objective's own d, with the reference for a policy. The three flags have no part in it."""
+        any_values = replace(s, beta=1.0, margin=1.0, anchor=0.0)
+        terms = objective.terms(models._replace(policy=models.reference), batch, any_values)
         return terms["d_theta"] if "d_theta" in terms else loss.pair_difference(models.reference, batch)
 
     pairs = 256 if is_automatic else min(256, plan.steps * plan.batch_size)
@@ -243,9 +247,11 @@ def measure_scale(plan: Plan, run: runs.Run, s: Settings, data: Data, models: Mo
         return plan
     alpha, m = loss.automatic_scale(d)
     beta = 2 * objective.alpha_r * alpha if s.beta == "auto" else s.beta
+    margin = m if s.margin == "auto" else s.margin
+    anchor = loss.automatic_anchor(d) if s.anchor == "auto" else s.anchor
     run.tie(r=r)
     run.world.say(f"The reference's d has size r = {r:.3g}; alpha = {beta / 2:.4g}, so alpha r = {beta / 2 * r:.3g}.")
-    return replace(plan, beta=beta, margin=m if s.margin == "auto" else s.margin)
+    return replace(plan, beta=beta, margin=margin, anchor=anchor)
 
 
 def learning_rate(step: int, s: Settings) -> float:

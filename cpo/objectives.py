@@ -37,7 +37,7 @@ class RecipeChanges(TypedDict, total=False):
     margin: float | Literal["auto"]
     reg_weight: float
     regulariser: Literal["fresh", "shared"]
-    anchor: float
+    anchor: float | Literal["auto"]
     reward_weight: float
     publish: Literal["last", "best"]
     colour_budget: float | None

@@ -87,7 +87,7 @@ class Recipe:
     margin: float | Literal["auto"]
     reg_weight: float
     regulariser: Literal["fresh", "shared"] = "fresh"
-    anchor: float = 0.0
+    anchor: float | Literal["auto"] = 0.0
     reward_weight: float
     prompt_dropout: float = 0.0
     ema: bool = False
@@ -99,7 +99,7 @@ class Recipe:
 
 # Ours, not the paper's: the defaults wherever its constants were not tuned.
 MEASURED = RecipeChanges(
-    lr="auto", beta="auto", margin="auto", regulariser="shared", anchor=10.0, publish="best", val_every=40
+    lr="auto", beta="auto", margin="auto", regulariser="shared", anchor="auto", publish="best", val_every=40
 )
 
 

@@ -126,3 +126,4 @@ def test_the_guided_target_lies_beyond_the_reference():
 
 def test_the_automatic_scale():
     assert loss.automatic_scale(torch.tensor([-0.1, 0.7])) == pytest.approx((2.0, 1.5))
+    assert loss.automatic_anchor(torch.tensor([-0.1, 0.7])) == pytest.approx(40)

@@ -106,7 +106,7 @@ def test_an_objective_that_makes_its_own_losers_is_measured_on_them():
     flags = "--tiny --task canny --objective shifted --steps 3 --val-data none --resolution 32"
     log = lines(run("train", f"{plugin(OWN_LOSERS)} {flags}") / "log.jsonl")
     assert log[0]["alpha_r"] == pytest.approx(1) and 0.3 * log[0]["r"] < -log[0]["d_theta"] < 2 * log[0]["r"]
-    assert json.loads(Path("out/settings.json").read_text())["automatic"] == ["lr", "beta", "margin"]
+    assert json.loads(Path("out/settings.json").read_text())["automatic"] == ["lr", "beta", "margin", "anchor"]
 
     silent = OWN_LOSERS.replace("return train.cpo(", "return {'loss': train.cpo(").replace(", s)\n", ", s)['loss']}\n")
     with pytest.raises(UserError, match="--beta cannot be measured.*d_theta"):

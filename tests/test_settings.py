@@ -59,7 +59,7 @@ def test_the_papers_constants_serve_only_its_data_and_models(flags, recipe):
     if recipe == "paper":
         assert (s.beta in (100, 5000), s.lr < 1e-3, s.anchor, s.publish) == (True, True, 0, "last")
     else:
-        assert (s.beta, s.margin, s.lr, s.anchor > 0, s.publish) == ("auto", "auto", "auto", True, "best")
+        assert (s.beta, s.margin, s.lr, s.anchor, s.publish) == ("auto", "auto", "auto", "auto", "best")
 
 
 def test_a_model_that_the_papers_recipe_made_keeps_it():

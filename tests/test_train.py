@@ -56,7 +56,7 @@ def backbone_flags(model, backbone):
 def test_every_objective_learns_with_every_backbone(model, backbone, objective):
     source = f"miniature:pairs/canny/{objective}-0" if objective in ("cpo", "dpo") else "scenes:train"
     flags = f"--objective {objective} --data {source} --batch-size 2 --lr 3e-4 --warmup 0"
-    flags += " --beta 20 --margin 0.1 --reward-max-t 1000"
+    flags += " --beta 20 --margin 0.1 --anchor 1 --reward-max-t 1000"
     s = settings("train", f"{backbone_flags(model, backbone)} {flags}")
     stack, opened = BACKBONES[backbone](s, CPU), Data(s, presets.task(s, CPU), "train")
     policy, reference = stack.load_controlnet(s.controlnet, trainable=True), stack.load_controlnet(s.controlnet)

@@ -42,6 +42,7 @@ class Plan:
     lr: float | Literal["auto"]
     beta: float | Literal["auto"]
     margin: float | Literal["auto"] | None
+    anchor: float | Literal["auto"]
 
     def applied_to(self, s: S) -> S:
         """The settings as an objective sees them."""
@@ -50,7 +51,9 @@ class Plan:
 
 def pending(s: TrainingOptions) -> dict[str, str]:
     """For --dry-run."""
-    measured = [name for name in ("lr", "beta", "margin") if getattr(s, name) == "auto" and name not in s.unused()]
+    measured = [
+        name for name in ("lr", "beta", "margin", "anchor") if getattr(s, name) == "auto" and name not in s.unused()
+    ]
     fitted = [] if presets.is_published(s.data) else sorted({"steps", "batch_size", "warmup"} - s.given)
     limits = {name: f"by the data's size, at most {getattr(s, name)}" for name in fitted if getattr(s, name)}
     return dict.fromkeys(measured, "auto") | limits
@@ -81,7 +84,7 @@ def schedule(run: Run, s: TrainingOptions, data: Data) -> Plan:
         f"{run.world.size} processes cannot share --batch-size {batch_size}. Use a number that divides it.",
     )
     values = s.values()
-    return Plan(steps, batch_size, warmup, s.micro_batch_size, s.lr, values["beta"], values["margin"])
+    return Plan(steps, batch_size, warmup, s.micro_batch_size, s.lr, values["beta"], values["margin"], values["anchor"])
 
 
 @torch.no_grad()
