@@ -107,20 +107,21 @@ class Passes:
 def cpo_passes(models: Models, batch: Batch, s: Settings) -> Passes:
     """Eq. 8 for CPO: one image, two conditions. Also Eq. 11's L_pretrain."""
     backbone, policy, reference, _ = models
-    x_0 = backbone.encode(batch.image, batch.vae_noise)
-    x_t = backbone.noisy(x_0, *batch.draw, batch.text)
+    if s.regulariser == "fresh":
+        x_t, x_fresh = batch.noisy_twice(backbone)  # Eq. 1 at t with ε, and at t' with ε'.
+    else:
+        x_t = batch.noisy(backbone)
     c_w, c_l = batch.condition, batch.losing_condition
     e = partial(loss.denoising_error, x_t.target)
 
     with torch.no_grad():
         ref_w, ref_l = reference((x_t, c_w), (x_t, c_l))
-    if s.regulariser == "shared":  # t' and ε' have the distribution of t and ε, so the winner's error serves.
-        theta_w, theta_l = policy((x_t, c_w), (x_t, c_l))
-        pretrain = e(theta_w)
-    else:
-        x_fresh = backbone.noisy(x_0, *batch.fresh_draw, batch.text)  # At t', with ε'.
+    if s.regulariser == "fresh":
         theta_w, theta_l, theta_fresh = policy((x_t, c_w), (x_t, c_l), (x_fresh, c_w))
         pretrain = loss.denoising_error(x_fresh.target, theta_fresh)
+    else:  # t' and ε' have the distribution of t and ε, so the winner's error serves.
+        theta_w, theta_l = policy((x_t, c_w), (x_t, c_l))
+        pretrain = e(theta_w)
     d_theta, d_ref = loss.difference(e(theta_w), e(theta_l)), loss.difference(e(ref_w), e(ref_l))
     return Passes(d_theta, d_ref, pretrain, loss.anchor(theta_w, ref_w))
 

@@ -11,10 +11,11 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -193,15 +194,24 @@ def our_training(ledger: Ledger) -> dict[str, Count]:
         state = TrainState(policy, adamw, World(CPU), HALF, s.ema)
         state.allocate()
 
-    def step(size: int, settings: train.Settings = s) -> None:
-        batch = batches.collate(blank_examples(size), backbone, batches.MicroBatch(1, range(size), size))
-        train.train_step(1, [batch], models, state, replace(settings, batch_size=size))
+    def step(size: int, settings: train.Settings = s, is_cached: bool = False) -> None:
+        with ExitStack() as stack:
+            if is_cached:  # Fake tensors cannot be written to a file, so outputs of the right shapes stand in.
+                with FAKE:
+                    latents = torch.empty(size, *backbone.latent_shape, dtype=HALF)
+                    text = [torch.empty(size, 77, 768, dtype=HALF)]
+                encoded = SimpleNamespace(latent_dist=SimpleNamespace(mean=latents, std=latents))
+                stack.enter_context(mock.patch.object(backbone.vae, "encode", lambda _: encoded))
+                stack.enter_context(mock.patch.object(backbone, "text", lambda _: text))
+            batch = batches.collate(blank_examples(size), backbone, batches.MicroBatch(1, range(size), size))
+            train.train_step(1, [batch], models, state, replace(settings, batch_size=size))
 
-    counts = {
-        "train": ledger.count(step, TRIPLETS),
-        "train_shared": ledger.count(partial(step, settings=replace(s, regulariser="shared")), TRIPLETS),
-        "train_one": ledger.count(step, 1),
-    }
+    shared, guided = replace(s, regulariser="shared"), replace(s, objective="guided")
+    counts = {}
+    for name, settings in {"train": s, "train_shared": shared, "guided": guided}.items():
+        counts[name] = ledger.count(partial(step, settings=settings), TRIPLETS)
+        counts[f"{name}_cached"] = ledger.count(partial(step, settings=settings, is_cached=True), TRIPLETS)
+    counts["train_one"] = ledger.count(step, 1)
     backbone.save_memory(policy)
     return counts | {"train_one_recomputed": ledger.count(step, 1)}
 
@@ -239,11 +249,15 @@ def published_sampling(ledger: Ledger) -> dict[str, Count]:
 
 TITLES = {
     "published_train": f"Published training step of {TRIPLETS}",
-    "train": "Ours",
-    "train_shared": "Ours, `--regulariser shared`",
+    "train": "CPO, first epoch",
+    "train_cached": "CPO, later epochs",
+    "train_shared": "CPO, `--regulariser shared`, first epoch",
+    "train_shared_cached": "CPO, `--regulariser shared`, later epochs",
+    "guided": "Guided, first epoch",
+    "guided_cached": "Guided, later epochs",
     "published_train_one": "Published training step of 1",
-    "train_one": "Ours",
-    "train_one_recomputed": "Ours, activations recomputed",
+    "train_one": "CPO",
+    "train_one_recomputed": "CPO, activations recomputed",
     "published_sample": f"Stock pipeline, {IMAGES} images",
     "sample": "Ours",
 }

@@ -51,6 +51,13 @@ class Batch:
         """Eq. 1 for the image: x_t, at this batch's ε and t."""
         return backbone.noisy(backbone.encode(self.image, self.vae_noise), *self.draw, self.text)
 
+    def noisy_twice(self, backbone: Backbone) -> tuple[Noisy, Noisy]:
+        """The same, and also at ε' and t', in one pass of the backbone."""
+        x_0, size = backbone.encode(self.image, self.vae_noise), len(self.image)
+        epsilon, t = (torch.cat(pair) for pair in zip(self.draw, self.fresh_draw, strict=True))
+        both = backbone.noisy(torch.cat([x_0, x_0]), epsilon, t, [torch.cat([part, part]) for part in self.text])
+        return both.rows(slice(size)), both.rows(slice(size, None))
+
 
 class MicroBatch(NamedTuple):
     """Which examples go through the models together: some positions of one step's global batch."""

@@ -1,4 +1,4 @@
-"""`make test-gpu`: what only a card can show. Nothing is downloaded.
+"""`make test-gpu`: what only a GPU can show. Nothing is downloaded.
 
 CPO_TEST_DEVICE=cpu rehearses these tests on the CPU, with a small model in place of the full-size one.
 """
@@ -11,14 +11,15 @@ import diffusers
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, command, free_port, lines
+from helpers import ROOT, command, common, free_port, lines
 from PIL import Image
 from test_backbones import gradient
 from test_compile import check_compiled_against_eager
 
 import cpo
 from benchmarks.random_stack import save_sd15
-from cpo import batches
+from cpo import batches, presets
+from cpo.miniature import scenes
 from cpo.models import Model
 
 DEVICE = os.environ.get("CPO_TEST_DEVICE", "cuda")
@@ -28,16 +29,16 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(ON_GPU and not torch.cuda.is_
 
 
 @pytest.fixture(autouse=True)
-def empty_card():
+def empty_gpu():
     gc.collect()
     torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="module")
-def full_size(tmp_path_factory, model):
+def full_size(tmp_path_factory):
     """The flags for random weights of SD1.5's shapes, which take 5.5 GB of disk for a while."""
     folder = tmp_path_factory.mktemp("sd15")
-    base, controlnet = save_sd15(folder) if ON_GPU else (model("sd"), model("sd") / "control")
+    base, controlnet = save_sd15(folder) if ON_GPU else save_sd15(folder, narrow=True)
     models = {"base_model": base, "controlnet": controlnet, "resolution": 512 if ON_GPU else 64}
     yield models | {"task": "canny", "device": DEVICE, "precision": "float16", "sampler_steps": 4}
     shutil.rmtree(folder)
@@ -50,7 +51,7 @@ def column(log, key):
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
 def test_the_three_stages_in_half_precision(precision):
     if ON_GPU and precision == "bfloat16" and not torch.cuda.is_bf16_supported(including_emulation=False):
-        pytest.skip("this card has no bfloat16")
+        pytest.skip("this GPU has no bfloat16")
     flags = MINIATURE | {"precision": precision}
     curated = cpo.curate(**flags, data="scenes-32:train", out="curated")
     exact = cpo.curate(**MINIATURE, precision="float32", data="scenes-32:train", out="exact")
@@ -120,25 +121,66 @@ def test_a_full_size_step_matches_stock_calls(full_size):
     x_t = backbone.noisy(backbone.encode(batch.image, batch.vae_noise), *batch.draw, batch.text)
     conditions = (batch.condition, batch.condition.flip(-1))
 
-    def loss_and_gradient(predictions):
+    def loss_and_gradient(predictions, net):
         e_w, e_l = ((prediction.float() - x_t.target).square().mean() for prediction in predictions)
         return e_w.item(), gradient(4096 * (2 * e_w - e_l), net)  # Scaled, as float16 needs.
 
     def stock_prediction(condition):
         with torch.autocast(DEVICE, torch.float16):
-            down, mid = net(x_t.x_t, x_t.t, batch.text[0], condition, return_dict=False)
+            down, mid = stock_net(x_t.x_t, x_t.t, batch.text[0], condition, return_dict=False)
             residuals = {"down_block_additional_residuals": down, "mid_block_additional_residual": mid}
-            return backbone.denoiser(x_t.x_t, x_t.t, batch.text[0], **residuals).sample
+            return stock_unet(x_t.x_t, x_t.t, batch.text[0], **residuals).sample
 
-    backbone.save_memory(net)  # So that this test, too, fits a small card.
-    our_loss, ours = loss_and_gradient(Model(backbone, net)(*((x_t, c) for c in conditions)))
-    their_loss, theirs = loss_and_gradient(map(stock_prediction, conditions))
+    backbone.save_memory(net)  # So that this test, too, fits a small GPU.
+    our_loss, ours = loss_and_gradient(Model(backbone, net)(*((x_t, c) for c in conditions)), net)
+    del loaded, backbone, net
+    ours = ours.cpu()
+    gc.collect()
+    stock_unet = stock_pipeline(full_size).unet.requires_grad_(False)
+    stock_net = diffusers.ControlNetModel.from_pretrained(full_size["controlnet"]).to(DEVICE)
+    stock_unet.enable_gradient_checkpointing()
+    stock_net.enable_gradient_checkpointing()
+    their_loss, theirs = loss_and_gradient(map(stock_prediction, conditions), stock_net)
     assert our_loss == pytest.approx(their_loss, rel=0.01)
-    assert (ours - theirs).norm() < 0.1 * theirs.norm()
+    assert (ours - theirs.cpu()).norm() < 0.1 * theirs.norm()
+
+
+def test_yolo_on_the_gpu_finds_what_it_finds_on_the_cpu(model):
+    name, pictures = str(model("yolo") / "pose.pt"), [np.asarray(scenes.scene("test", 0)["image"].resize((512, 512)))]
+    on_cpu, on_gpu = (presets.task(common("pose"), torch.device(device)) for device in ("cpu", DEVICE))
+    assert next(on_gpu.model(name).model.parameters()).device.type == DEVICE  # Before its first use.
+    (expected,), (found,) = (task.detect(pictures, name) for task in (on_cpu, on_gpu))
+    assert len(found.keypoints) == pytest.approx(len(expected.keypoints), rel=0.1) != 0
+    distances = np.abs(expected.keypoints[:, None, :, :2] - found.keypoints[None, :, :, :2]).mean((2, 3))
+    assert np.median(distances.min(1)) < 1  # In pixels, to the nearest person found.
+
+
+@pytest.mark.skipif(not ON_GPU, reason="compiling every block of SD1.5 takes the CPU too long")
+def test_the_headlines_compiled_step_matches_eager(full_size, model):
+    """Pose at two triplets a rank, with YOLO as the judge, over two epochs."""
+    if torch.cuda.mem_get_info()[1] < 20 * 2**30:
+        pytest.skip("two triplets need a GPU of 20 GiB")
+    judge = str(model("yolo") / "pose.pt")
+    flags = full_size | {"task": "pose", "judge": judge, "detector": judge, "recipe": "paper", "limit": 8}
+    flags |= {"data": "miniature:pairs/pose/cpo-0", "val_data": "scenes:validation", "val_limit": 2, "hold_out": 0.0}
+    torch._dynamo.reset()
+    graphs, logs = torch._dynamo.utils.counters["stats"], {}
+    for compile in ("off", "on"):
+        gc.collect()
+        before = graphs["unique_graphs"]
+        trained = cpo.train(**flags, steps=8, batch_size=2, lr=1e-7, margin=100.0, compile=compile, out=compile)
+        assert (graphs["unique_graphs"] > before) == (compile == "on")
+        shutil.rmtree(trained.folder)
+        logs[compile] = trained.log
+    assert column(logs["on"], "pretrain_loss") == pytest.approx(column(logs["off"], "pretrain_loss"), rel=0.02)
+    norms = [(on["grad_norm"], off["grad_norm"]) for on, off in zip(logs["on"], logs["off"], strict=True)]
+    finite = [on / off for on, off in norms if on and off]
+    assert finite and np.median(finite) == pytest.approx(1, abs=0.2)
 
 
 @pytest.fixture
-def small_card():
+def small_gpu():
+    """memory.capacity reads this limit, so the headroom is a small GPU's too."""
     if ON_GPU:
         torch.cuda.set_per_process_memory_fraction(min(1.0, 10.5 * 2**30 / torch.cuda.mem_get_info()[1]))
     yield
@@ -146,10 +188,17 @@ def small_card():
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
-def test_full_size_cpo_runs_in_ten_and_a_half_gib(full_size, small_card):
+def test_full_size_cpo_runs_in_ten_and_a_half_gib(full_size, small_gpu):
     triplets = cpo.curate(**full_size, data="scenes-16:train", out="curated").folder
     gc.collect()
-    schedule = {"steps": 2, "batch_size": 16, "lr": 1e-7, "val_data": "scenes:validation", "val_limit": 8}
+    schedule = {
+        "steps": 2,
+        "batch_size": 16,
+        "lr": 1e-7,
+        "recipe": "paper",
+        "val_data": "scenes:validation",
+        "val_limit": 8,
+    }
     trained = cpo.train(**full_size, **schedule, data=triplets, out="trained")
     shutil.rmtree(trained.folder)
     assert trained.log[0]["weight"] == pytest.approx(0.5, abs=0.1)

@@ -42,6 +42,11 @@ def concat(*parts: Noisy) -> Noisy:
     return Noisy(torch.cat(x_t), torch.cat(t), torch.cat(target), context)
 
 
+def repeated(x: Tensor, length: int) -> Tensor:
+    """The batch over again, until it has this length."""
+    return x if len(x) == length else torch.cat([x] * (length // len(x)))
+
+
 def is_trained(model: nn.Module) -> bool:
     return any(p.requires_grad for p in model.parameters())
 
@@ -115,6 +120,9 @@ class Backbone(ABC):
 
     def place(self, model: Network) -> Network:
         """Trained weights have one layout everywhere, since the optimiser's saved state must match it."""
+        from cpo.backbones import layers
+
+        layers.streamline(model)
         layout = torch.channels_last if is_trained(model) else self.layout
         return nn.Module.to(model, self.device, memory_format=layout)  # type: ignore[call-overload]
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cpo.backbones import base_models, files
-from cpo.backbones.base import Backbone, Defaults, Noisy, Published
+from cpo.backbones.base import Backbone, Defaults, Noisy, Published, repeated
 from cpo.backbones.files import Weights
 from cpo.errors import require
 from cpo.runtime.hub import Network
@@ -166,10 +166,22 @@ class StableDiffusion(Backbone):
         signal, sigma = self.scales(t)
         return self.share(signal * x0 + sigma * noise, t, noise, text)
 
+    def run_encoder(
+        self, net: Network, x_t: Tensor, t: Tensor, text: list[Tensor], hint: Tensor | None, is_doubled: bool
+    ) -> list[Tensor]:
+        """[time, *skips, middle]. CFG's doubled batch is the same in both halves until the text comes in.
+
+        So its first half runs alone that far. The earlier skips then have only that half.
+        """
+        if is_doubled:
+            x_t, t = x_t[: len(x_t) // 2], t[:1]
+        time = self.embed_time(net, t, text)
+        return [time, *encoder(net, x_t, time, text[0], hint)]
+
     @torch.no_grad()
-    def share(self, x_t: Tensor, t: Tensor, target: Tensor, text: list[Tensor]) -> Noisy:
-        time = self.embed_time(self.denoiser, t, text)
-        return Noisy(x_t, t, target, [*text, time, *encoder(self.denoiser, x_t, time, text[0])])
+    def share(self, x_t: Tensor, t: Tensor, target: Tensor, text: list[Tensor], is_doubled: bool = False) -> Noisy:
+        features = self.run_encoder(self.denoiser, x_t, t, text, None, is_doubled)
+        return Noisy(x_t, t, target, [*text, *(repeated(h, len(x_t)) for h in features)])
 
     def hint(self, controlnet: Network, conditions: Tensor) -> Tensor:
         with self.autocast(controlnet):
@@ -179,9 +191,10 @@ class StableDiffusion(Backbone):
         text = noisy.context[: self.text_parts]
         time, *features = noisy.context[self.text_parts :]
         with self.autocast(controlnet):
-            controls = encoder(controlnet, noisy.x_t, self.embed_time(controlnet, noisy.t, text), text[0], hint)
+            _, *outputs = self.run_encoder(controlnet, noisy.x_t, noisy.t, text, hint, len(hint) < len(noisy.x_t))
             zero_convs = [*controlnet.controlnet_down_blocks, controlnet.controlnet_mid_block]
-            steered = [h.add(conv(c), alpha=scale) for h, conv, c in zip(features, zero_convs, controls, strict=True)]
+            controls = (repeated(conv(h), len(time)) for conv, h in zip(zero_convs, outputs, strict=True))
+            steered = [h.add(control, alpha=scale) for h, control in zip(features, controls, strict=True)]
         return decoder(self.denoiser, time, steered, text[0]).float()
 
     def predict_uncontrolled(self, controlnet: Network, noisy: Noisy, hint: Tensor) -> Tensor:
@@ -190,22 +203,26 @@ class StableDiffusion(Backbone):
 
     def predict_sides(self, controlnet: Network, noisy: Noisy, hint: Tensor) -> Sequence[Tensor]:
         """CFG's unprompted and prompted estimates. `noisy` holds the batch twice, in that order."""
-        scale, half = self.s.control_scale, len(hint)
+        scale, half = self.s.control_scale, len(noisy.x_t) // 2
         if self.s.control_side == "both":
-            return self.predict(controlnet, noisy, torch.cat([hint, hint]), scale).chunk(2)
+            return self.predict(controlnet, noisy, hint, scale).chunk(2)
         unprompted = self.predict_uncontrolled(controlnet, noisy.rows(slice(half)), hint)
         return unprompted, self.predict(controlnet, noisy.rows(slice(half, None)), hint, scale)
 
     def denoise(self, controlnet: Network, x: Tensor, hint: Tensor, prompts: list[str], cfg: float) -> Tensor:
+        from cpo.backbones.layers import can_double
+
         text = self.text(prompts)
+        runs_once = cfg != 1 and not self.added_input and can_double(self.denoiser) and can_double(controlnet)
         if cfg != 1:  # Classifier-free guidance: the batch twice, first with the negative prompt.
             sides = zip(self.negative_text(), text, strict=True)
             text = [torch.cat([negative.expand_as(positive), positive]) for negative, positive in sides]
+            hint = hint if runs_once or self.s.control_side == "prompted" else torch.cat([hint, hint])
         self.solver.set_timesteps(self.s.sampler_steps)
         self.solver.sigmas = self.solver.sigmas.to(self.device, non_blocking=True)  # Once, not at every step.
         for t in self.solver.timesteps.tolist():
             x_t = x if cfg == 1 else torch.cat([x, x])
-            noisy = self.share(x_t, torch.full((len(x_t),), t, device=self.device), x_t, text)
+            noisy = self.share(x_t, torch.full((len(x_t),), t, device=self.device), x_t, text, runs_once)
             if cfg == 1:
                 prediction = self.predict(controlnet, noisy, hint, self.s.control_scale)
             else:

@@ -28,6 +28,8 @@ class TrainState:
         self.gradient = torch.zeros(sum(sizes), device=world.device)
         for p, part in zip(self.parameters.values(), self.gradient.split(sizes), strict=True):
             p.grad = part.as_strided(p.shape, p.stride())
+        weights = (p.detach() for p in self.parameters.values())  # These views step through memory, in any layout.
+        self.sampled = [w.as_strided([math.ceil(w.numel() / SAMPLED)], [SAMPLED]) for w in weights]
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=dtype == torch.float16)
         self.ema = None
         if ema:
@@ -44,9 +46,7 @@ class TrainState:
         self.world.all_reduce(self.gradient)  # It is zero, and stays so.
 
     def sample_of_weights(self) -> Tensor:
-        """Evenly spaced through each parameter's memory, whatever its layout."""
-        weights = (p.detach() for p in self.parameters.values())
-        return torch.cat([w.as_strided([math.ceil(w.numel() / SAMPLED)], [SAMPLED]) for w in weights])
+        return torch.cat(self.sampled)
 
     def read(self, values: dict[str, Tensor]) -> dict[str, float]:
         """A step's figures as numbers, with a single wait for the GPU. In float16 they include the loss scale."""
