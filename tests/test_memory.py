@@ -128,7 +128,7 @@ def test_sampling_and_decoding_adapt_separately(model):
     backbone, shown = load("sd15", model("sd"), sampler_steps=2), examples(5)
     generator = steered(backbone, model("sd") / "control")
     expected = generator.generate(shown, 0, 2.0)
-    backbone.denoiser.conv_in.register_forward_pre_hook(out_of_memory_above(6, CUDNN))  # CFG doubles the batch.
+    backbone.denoiser.conv_out.register_forward_pre_hook(out_of_memory_above(6, CUDNN))  # CFG doubles the batch.
     backbone.vae.decoder.register_forward_pre_hook(out_of_memory_above(1))
     assert np.abs(np.stack(generator.generate(shown, 0, 2.0)).astype(int) - expected).max() <= 1
     assert (backbone.sampling.size, backbone.decoding.size) == (3, 1)
