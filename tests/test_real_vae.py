@@ -58,7 +58,6 @@ def test_encoding_and_decoding(base, precision, side, error, agreement):
     assert backbone.vae.dtype == getattr(torch, precision)
     x_0 = backbone.encode(picture, noise)
     ours = backbone.decode(x_0)
-    print(precision, (x_0 - latents).norm() / latents.norm(), decibels(ours, decoded), decibels(ours, picture), x_0.std())
     assert (x_0 - latents).norm() < error * latents.norm() and 0.7 < x_0.std() < 1.3
     assert decibels(ours, decoded) > agreement
     assert decibels(ours, picture) > 24
