@@ -60,7 +60,7 @@ class Settings(Common):
         check_hold_out(self.hold_out)
 
     def resolved(self) -> Self:
-        saved = {} if "hold_out" in self.given else runs.settings_of_work(Path(self.out), RULES)
+        saved = {} if "hold_out" in self.given else runs.settings_of_work(Path(self.out), RESUME_POLICY)
         hold_out = 0.0 if presets.is_published(self.data) else saved.get("hold_out", self.hold_out)
         return replace(self, controlnet=presets.controlnet(self, self.controlnet), hold_out=hold_out)
 
@@ -199,7 +199,7 @@ def load_models(s: Settings, data: Data, run: runs.Run) -> Models:
     inputs.count_cut_captions(run, data, backbone)
     controlnet = backbone.load_controlnet(s.controlnet)
     backbone.compile_for_sampling([controlnet], data.count * method.generations / run.world.size, s.batch_size)
-    run.tie(controlnet_sha256=hub.sha256(s.controlnet), **inputs.of_models(s, backbone))
+    run.depend_on(controlnet_sha256=hub.sha256(s.controlnet), **inputs.of_models(s, backbone))
     return Models(Model(backbone, controlnet), data.task, quality)
 
 
@@ -209,7 +209,7 @@ def next_command(s: Settings) -> str:
     return hints.command("train", s, flags, ("controlnet", "cfg"))
 
 
-RULES = runs.Rules("curate", ("*.parquet",), free=("batch_size", *inputs.DATA_NAMES), grows=("limit",))
+RESUME_POLICY = runs.ResumePolicy("curate", ("*.parquet",), free=("batch_size", *inputs.DATA_NAMES), grows=("limit",))
 
 
 def fill_shards(run: runs.Run, s: Settings, models: Models, data: Data) -> None:
@@ -234,7 +234,7 @@ def fill_shards(run: runs.Run, s: Settings, models: Models, data: Data) -> None:
 
 def main(s: Settings) -> Curated:
     method = METHODS[s.objective]
-    with runs.start(RULES, s) as run:
+    with runs.start(RESUME_POLICY, s) as run:
         job.hide_folders(run, s)
         data = inputs.open_images(run, s, presets.task(s, run.world.device), "Curating", "train", s.hold_out)
         models = load_models(s, data, run)

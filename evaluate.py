@@ -15,7 +15,7 @@ from cpo.data.examples import Example
 from cpo.errors import require
 from cpo.evaluation import verdict
 from cpo.evaluation.export import export
-from cpo.evaluation.job import FOLDER_RULES, Evaluation
+from cpo.evaluation.job import RESUME_POLICY, Evaluation
 from cpo.evaluation.methods import Method, by_row, row_of, shift_between
 from cpo.metrics import bootstrap, scoring
 from cpo.metrics.quality import Quality, mean_colour
@@ -122,7 +122,7 @@ def main(s: Settings) -> Json:
     """Returns what results.json holds; with --export, the number of prompts."""
     if s.export:
         return export(s)
-    with runs.start(FOLDER_RULES, s) as run, Evaluation(run, s, s.labels) as evaluation:
+    with runs.start(RESUME_POLICY, s) as run, Evaluation(run, s, s.labels) as evaluation:
         task, real = evaluation.data.task, Scores()
         for examples in evaluation.batches():
             for method in evaluation.methods:

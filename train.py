@@ -231,7 +231,7 @@ def measure_scale(plan: Plan, run: runs.Run, s: Settings, data: Data, models: Mo
     objective, is_automatic = OBJECTIVES[s.objective], "auto" in (s.beta, s.margin, s.anchor)
     has_pairs = objective.has_reference and objective.data[0] != "images"
     if run.saved.get("r") or not (has_pairs or {"beta", "margin"} & {*objective.reads}):
-        run.tie(r=run.saved.get("r"))
+        run.depend_on(r=run.saved.get("r"))
         return plan
 
     def d_ref(batch: Batch) -> Tensor:
@@ -250,7 +250,7 @@ def measure_scale(plan: Plan, run: runs.Run, s: Settings, data: Data, models: Mo
     beta = 2 * objective.alpha_r * alpha if s.beta == "auto" else s.beta
     margin = m if s.margin == "auto" else s.margin
     anchor = loss.automatic_anchor(d) if s.anchor == "auto" else s.anchor
-    run.tie(r=r)
+    run.depend_on(r=r)
     run.world.say(f"The reference's d has size r = {r:.3g}; alpha = {beta / 2:.4g}, so alpha r = {beta / 2 * r:.3g}.")
     return replace(plan, beta=beta, margin=margin, anchor=anchor)
 
@@ -318,7 +318,7 @@ def train(data: Data, models: Models, state: TrainState, monitor: Monitor, s: Se
 
 def main(s: Settings) -> Trained:
     objective = OBJECTIVES[s.objective]
-    with runs.start(setup.RESUMING, s) as run:
+    with runs.start(setup.RESUME_POLICY, s) as run:
         data = setup.open_data(run, s, objective)
         validation = setup.open_validation(run, s, data)
         plan = planning.schedule(run, s, data)

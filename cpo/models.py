@@ -16,6 +16,8 @@ from cpo.runtime.hub import Network
 
 @dataclass
 class Model:
+    """Predicts noise, and generates images."""
+
     backbone: Backbone
     net: Network  # The ControlNet.
 

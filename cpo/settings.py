@@ -60,6 +60,8 @@ class Options:
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(Options):
+    """Where and how a stage runs."""
+
     tiny: bool = False
     """Take the defaults of the miniature, which runs on a laptop."""
     plugin: tyro.conf.UseAppendAction[list[str]] = field(default_factory=list)
@@ -74,6 +76,8 @@ class RunOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Resolution(Options):
+    """The one flag that models and data both read."""
+
     resolution: int
     """The side of the square that images and conditions are resized to."""
 
@@ -84,6 +88,8 @@ class Resolution(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(Resolution):
+    """The diffusion model, and how it is sampled."""
+
     backbone: str
     """sd15, sdxl, dinov2 or flux."""
     base_model: str
@@ -112,6 +118,8 @@ class ModelOptions(Resolution):
 
 @dataclass(frozen=True, kw_only=True)
 class TaskOptions(Resolution):
+    """The kind of condition, and how it is detected and read."""
+
     task: str
     """pose, ade20k, cocostuff, canny, hed, lineart or depth."""
     detector: str
@@ -130,6 +138,8 @@ class TaskOptions(Resolution):
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions(TaskOptions):
+    """The data, and which of its columns to read."""
+
     data: str
     """A hub dataset, Parquet, an image folder, a table, and more: see docs/data.md. NAME:SPLIT picks a split."""
     limit: int | None = None
@@ -170,7 +180,7 @@ class TrainingOptions(Common):
     controlnet: str
     """Where training starts, and the frozen reference. Also: start, plain, released, new."""
     steps: int
-    """By default, no more than makes 100 passes over your own data."""
+    """By default, no more than makes 100 epochs of your own data."""
     batch_size: int
     """Examples a step, over all ranks."""
     micro_batch_size: int | None = None

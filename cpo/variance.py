@@ -179,7 +179,7 @@ class Bench:
 
 @contextmanager
 def start(s: Settings, difference: Difference) -> Iterator[Bench]:
-    with runs.start(runs.Rules("loss", work=("variance.json",)), s) as run:
+    with runs.start(runs.ResumePolicy("loss", work=("variance.json",)), s) as run:
         require(run.world.size == 1, "The variance experiment runs on one process. Start it with python, not torchrun.")
         yield Bench(run, s, difference)
 

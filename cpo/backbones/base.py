@@ -61,6 +61,8 @@ class Published(TypedDict):
 
 
 class Defaults(TypedDict):
+    """The flags' defaults that a backbone brings."""
+
     base_model: str
     resolution: int
     guidance: float
@@ -73,6 +75,8 @@ class Defaults(TypedDict):
 
 
 class Backbone(ABC):
+    """A frozen diffusion model that ControlNets steer. Subclasses supply the abstract methods."""
+
     reads: tuple[str, ...] = ()  # Of --adapter and --adapter-resize.
     half: torch.dtype
     components: tuple[str, ...]  # The base model's subfolders that hold weights.

@@ -49,6 +49,8 @@ class Adapter(nn.Module):
 
 
 class DinoStableDiffusion(StableDiffusion):
+    """SD1.5, whose ControlNets carry an Adapter."""
+
     reads = ("adapter", "adapter_resize")
 
     @staticmethod

@@ -24,6 +24,8 @@ def pack(latents: Tensor) -> Tensor:
 
 
 class Flux(Backbone):
+    """A flow-matching transformer, whose conditions go through the VAE."""
+
     half = torch.bfloat16
     components = ("transformer", "vae", "text_encoder", "text_encoder_2")
     controlnet_class = "FluxControlNetModel"

@@ -13,6 +13,8 @@ CONTROLNETS = {"canny": "diffusers/controlnet-canny-sdxl-1.0", "depth": "diffuse
 
 
 class StableDiffusionXL(StableDiffusion):
+    """SD1.5's code, with SDXL's prompt encoding and time embedding."""
+
     components = ("unet", "vae", "text_encoder", "text_encoder_2")
     blocks = ("ResnetBlock2D", "BasicTransformerBlock")
     has_miniature = False

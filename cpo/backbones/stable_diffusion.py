@@ -47,6 +47,8 @@ def decoder(unet: Network, time: Tensor, features: list[Tensor], text: Tensor) -
 
 
 class StableDiffusion(Backbone):
+    """A UNet that predicts noise, sampled with UniPC."""
+
     half = torch.float16
     components: tuple[str, ...] = ("unet", "vae", "text_encoder")
     controlnet_class = "ControlNetModel"
@@ -164,7 +166,7 @@ class StableDiffusion(Backbone):
 
     def noisy(self, x0: Tensor, noise: Tensor, t: Tensor, text: list[Tensor]) -> Noisy:
         signal, sigma = self.scales(t)
-        return self.share(signal * x0 + sigma * noise, t, noise, text)
+        return self.run_unet_encoder(signal * x0 + sigma * noise, t, noise, text)
 
     def run_encoder(
         self, net: Network, x_t: Tensor, t: Tensor, text: list[Tensor], hint: Tensor | None, is_doubled: bool
@@ -179,7 +181,9 @@ class StableDiffusion(Backbone):
         return [time, *encoder(net, x_t, time, text[0], hint)]
 
     @torch.no_grad()
-    def share(self, x_t: Tensor, t: Tensor, target: Tensor, text: list[Tensor], is_doubled: bool = False) -> Noisy:
+    def run_unet_encoder(
+        self, x_t: Tensor, t: Tensor, target: Tensor, text: list[Tensor], is_doubled: bool = False
+    ) -> Noisy:
         features = self.run_encoder(self.denoiser, x_t, t, text, None, is_doubled)
         return Noisy(x_t, t, target, [*text, *(repeated(h, len(x_t)) for h in features)])
 
@@ -222,7 +226,7 @@ class StableDiffusion(Backbone):
         self.solver.sigmas = self.solver.sigmas.to(self.device, non_blocking=True)  # Once, not at every step.
         for t in self.solver.timesteps.tolist():
             x_t = x if cfg == 1 else torch.cat([x, x])
-            noisy = self.share(x_t, torch.full((len(x_t),), t, device=self.device), x_t, text, runs_once)
+            noisy = self.run_unet_encoder(x_t, torch.full((len(x_t),), t, device=self.device), x_t, text, runs_once)
             if cfg == 1:
                 prediction = self.predict(controlnet, noisy, hint, self.s.control_scale)
             else:

@@ -1,4 +1,4 @@
-"""Tying a run to its inputs, so that stored work is never combined with changed data or models."""
+"""Recording what a run depends on, so that stored work is never combined with changed data or models."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -36,7 +36,7 @@ def to_data(run: Run, data: Data, verb: str) -> None:
             had[1:] == has[1:] and Path(had.location).resolve() == Path(has.location).resolve(),
             f"{run.folder} holds a run on --data {had}. Give that to continue it, or choose another --out.",
         )
-    run.tie(split_rule=data.rule, **run.world.on_first(lambda: contents.fingerprints(data, run.saved)))
+    run.depend_on(split_rule=data.rule, **run.world.on_first(lambda: contents.fingerprints(data, run.saved)))
 
 
 def count_cut_captions(run: Run, data: Data, backbone: Backbone) -> None:

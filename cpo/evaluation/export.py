@@ -13,19 +13,19 @@ from cpo.runtime import runs
 from cpo.runtime.writing import write
 from cpo.settings import EvaluationOptions, Json
 
-FOLDER_RULES = runs.Rules("export", work=())  # An export reuses nothing, so it may replace any other.
+RESUME_POLICY = runs.ResumePolicy("export", work=())  # An export reuses nothing, so it may replace any other.
 
 
 def export(s: EvaluationOptions) -> Json:
     """conditions/NNNNNN.png and prompts.jsonl, which names the files that --generated expects."""
     s = replace(s, out=s.export)
-    with runs.start(FOLDER_RULES, s) as run:
+    with runs.start(RESUME_POLICY, s) as run:
         data = inputs.open_images(run, s, presets.task(s, run.world.device), "Exporting", "validation")
         run.record()
         listing = run.folder / "prompts.jsonl"
         run.world.on_first(lambda: listing.unlink(missing_ok=True))  # An older list would not fit the new conditions.
         lines = {}
-        for examples in data.batches(run.world.share(data.groups(s.batch_size))):
+        for examples in data.batches(run.world.for_this_rank(data.groups(s.batch_size))):
             for example in with_usable_conditions(data.task, examples):
                 condition = f"conditions/{example.index:06}.png"
                 write(run.folder / condition, images.png(Image.fromarray(example.c)))

@@ -23,7 +23,7 @@ SHOWN = 4  # Examples of each kind in samples.png.
 MOST_COLUMNS = 4  # With more rows in the table, samples.png shows only each model's first and best.
 LIBRARIES = ("torch", "diffusers", "transformers", "kornia", "torchmetrics", "pycocotools", "datasets", "pillow")
 # No work in the folder ties a later command to an earlier one's settings, since images are found by their inputs.
-FOLDER_RULES = runs.Rules("evaluate", work=())
+RESUME_POLICY = runs.ResumePolicy("evaluate", work=())
 
 
 class Evaluation(ExitStack):
@@ -63,7 +63,7 @@ class Evaluation(ExitStack):
         A batch that lost rows is filled from the next, since a compiled sampler takes as long for any batch.
         """
         size = self.s.batch_size
-        groups = self.world.share(self.data.groups(size))
+        groups = self.world.for_this_rank(self.data.groups(size))
         waiting: list[Example] = []
         with self.world.progress("evaluating", len(groups)) as bar:
             for examples in self.data.batches(groups):

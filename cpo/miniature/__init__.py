@@ -8,12 +8,16 @@ SCENES, PHOTOS = "miniature:stable-diffusion", "miniature:photos"  # The two bas
 
 
 class Detectors(TypedDict, total=False):
+    """The small models that replace a task's detectors."""
+
     detector: str
     judge: str
     reward_model: str
 
 
 class Rates(TypedDict, total=False):
+    """The learning rate and loss weights that suit the miniature."""
+
     lr: float
     beta: float
     reward_weight: float

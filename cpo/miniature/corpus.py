@@ -14,6 +14,8 @@ COUNT = 60_000  # Pictures held in memory.
 
 @dataclass
 class Corpus:
+    """The images and prompts that a miniature is pretrained on."""
+
     pictures: Tensor  # uint8 (N, 64, 64, 3)
     prompts: list[str]
     labels: dict[str, Tensor] = field(default_factory=dict)  # Only the scenes have any.

@@ -36,6 +36,8 @@ NAMED_COLOURS = (SKIES, GROUNDS, CLOTHES, CLOTHES)  # Those of the first four pa
 
 @dataclass
 class Layout:
+    """Where things are in a scene: all that a condition shows."""
+
     joints: np.ndarray  # (17, 2) in COCO's order; empty for a scene without a figure.
     horizon: float
     objects: list[tuple[str, float, float, float]]  # Name, centre x, centre y, radius.
@@ -50,6 +52,8 @@ class Layout:
 
 @dataclass
 class Look:
+    """How a scene appears: all that a condition leaves open."""
+
     colours: np.ndarray  # (len(PARTS), 3)
     texture: np.ndarray  # (6, 6), a coarse field of brightness.
 

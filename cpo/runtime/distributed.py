@@ -52,7 +52,7 @@ class World:
             return tqdm(disable=True)
         return tqdm(desc=what, total=total, initial=done, mininterval=2)
 
-    def share(self, work: Sequence[T]) -> Sequence[T]:
+    def for_this_rank(self, work: Sequence[T]) -> Sequence[T]:
         """This process's items."""
         return work[self.rank :: self.size]
 

@@ -21,6 +21,8 @@ HEADROOM = 0.08  # Of the GPU, and at least 1 GiB: for compiling, cuDNN's search
 
 
 class Sliceable(Protocol):
+    """A list or a tensor: anything that can be taken in parts."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, part: slice, /) -> Self: ...

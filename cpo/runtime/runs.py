@@ -1,4 +1,4 @@
-"""An output folder: one stage's own, with one writer at a time, tied to one set of settings and inputs."""
+"""An output folder: one stage's own, with one writer at a time, for one set of settings and inputs."""
 
 import json
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ ALWAYS_FREE = ("format", "out", "device", "compile", "precision", "dry_run", "pl
 
 
 @dataclass(frozen=True)
-class Rules:
+class ResumePolicy:
     """When a stage may go on in a folder that it has used before."""
 
     stage: str
@@ -42,48 +42,48 @@ def read_settings(folder: Path) -> Json:
     return dict(IMPLIED.get(version, {}) | saved)
 
 
-def claim(folder: Path, rules: Rules) -> Json:
+def claim(folder: Path, policy: ResumePolicy) -> Json:
     """Refuse a folder that is neither empty nor the stage's own. Returns the settings of the work in it, if any."""
     require(not folder.is_file(), f"{folder} is a file. Name a folder to write to.")
     saved = read_settings(folder)
     if saved:
-        require(saved["stage"] == rules.stage, f"{folder} belongs to {saved['stage']}.py. Choose another folder.")
+        require(saved["stage"] == policy.stage, f"{folder} belongs to {saved['stage']}.py. Choose another folder.")
     elif folder.exists():
         foreign = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
         require(not foreign, f"{folder} holds files that are not this stage's: {foreign[:3]}. Choose an empty folder.")
-    return settings_of_work(folder, rules)
+    return settings_of_work(folder, policy)
 
 
-def settings_of_work(folder: Path, rules: Rules) -> Json:
+def settings_of_work(folder: Path, policy: ResumePolicy) -> Json:
     """The settings of the run that this stage would continue in the folder; empty if it would start afresh."""
     saved = read_settings(folder)
-    has_work = any(next(folder.glob(pattern), None) for pattern in rules.work)
-    return saved if has_work and saved.get("stage") == rules.stage else {}
+    has_work = any(next(folder.glob(pattern), None) for pattern in policy.work)
+    return saved if has_work and saved.get("stage") == policy.stage else {}
 
 
 class Run:
     """Holds the output folder while a stage writes to it. `saved` is empty unless there is work to continue."""
 
-    def __init__(self, rules: Rules, s: RunOptions, world: World) -> None:
-        self.rules, self.s, self.world, self.folder = rules, s, world, Path(s.out)
-        self.saved = world.on_first(lambda: claim(self.folder, rules))
+    def __init__(self, policy: ResumePolicy, s: RunOptions, world: World) -> None:
+        self.policy, self.s, self.world, self.folder = policy, s, world, Path(s.out)
+        self.saved = world.on_first(lambda: claim(self.folder, policy))
         self.inputs: Json = {}
 
     @property
     def settings(self) -> Json:
-        return {"format": FORMAT, "stage": self.rules.stage} | self.s.values() | self.inputs
+        return {"format": FORMAT, "stage": self.policy.stage} | self.s.values() | self.inputs
 
     def continues(self, name: str, old: object, new: object) -> bool:
-        if name in self.rules.grows and isinstance(old, int):
+        if name in self.policy.grows and isinstance(old, int):
             return not isinstance(new, int) or new >= old  # None is no limit.
         if isinstance(old, dict) and isinstance(new, dict):
             return old.items() <= new.items()
         return old == new
 
-    def tie(self, **inputs: object) -> None:
+    def depend_on(self, **inputs: object) -> None:
         """Add fingerprints of the inputs, and refuse to go on if they or the settings have changed."""
         self.inputs |= inputs
-        free = {*ALWAYS_FREE, *self.rules.free, *self.s.unused()}
+        free = {*ALWAYS_FREE, *self.policy.free, *self.s.unused()}
         differences = [
             f"{name} was {self.saved[name]!r} and is now {new!r}"
             for name, new in self.settings.items()
@@ -97,17 +97,17 @@ class Run:
 
     def record(self) -> None:
         """Write settings.json, which marks the folder as the stage's own. It comes before any other file."""
-        self.tie()
+        self.depend_on()
         self.world.on_first(lambda: write_json(self.folder / "settings.json", self.settings))
 
 
 @contextmanager
-def start(rules: Rules, s: RunOptions) -> Iterator[Run]:
+def start(policy: ResumePolicy, s: RunOptions) -> Iterator[Run]:
     """How every stage opens: join the other processes, then claim and lock the output folder."""
     lock = filelock.FileLock(Path(s.out, ".lock"), timeout=0)
 
     def acquire() -> None:
-        claim(Path(s.out), rules)
+        claim(Path(s.out), policy)
         try:
             lock.acquire()
         except filelock.Timeout:
@@ -116,6 +116,6 @@ def start(rules: Rules, s: RunOptions) -> Iterator[Run]:
     with distributed.start(s) as world:
         world.on_first(acquire)
         try:
-            yield Run(rules, s, world)
+            yield Run(policy, s, world)
         finally:
             lock.release()

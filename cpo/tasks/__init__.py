@@ -11,6 +11,8 @@ from cpo.tasks.segmentation import Ade20k, CocoStuff
 
 @dataclass(frozen=True, kw_only=True)
 class TaskRow:
+    """A task's defaults: its models, its data and its row of Table 9."""
+
     kind: type[Task]  # Reads, detects, draws and scores the condition.
     paper: str = ""  # The task of the paper that this row was written for.
     plain: str = ""  # The original ControlNet, for SD1.5.

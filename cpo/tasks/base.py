@@ -29,6 +29,8 @@ DETECTORS: dict[str, Callable[[torch.device], Callable[[Tensor], list[Label]]]] 
 
 
 class Task(ABC):
+    """One kind of condition: how it is read, detected, drawn and scored."""
+
     metric: str  # The name of "score".
     ranking = "score"  # Which of the scores tells one image from another.
     names: dict[str, str] = {}  # Of any further scores.

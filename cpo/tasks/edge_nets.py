@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 
 class HedStage(nn.Module):
+    """Convolutions at one scale, and the edge map that they give."""
+
     def __init__(self, inputs: int, width: int, depth: int) -> None:
         super().__init__()
         self.convs = nn.ModuleList(nn.Conv2d(width if i else inputs, width, 3, padding=1) for i in range(depth))
@@ -21,6 +23,8 @@ class HedStage(nn.Module):
 
 
 class Hed(nn.Module):
+    """Holistically-nested edge detection, in the layout of ControlNet's weights."""
+
     def __init__(self) -> None:
         super().__init__()
         self.norm = nn.Parameter(torch.zeros(1, 3, 1, 1))
@@ -41,6 +45,8 @@ def activated(conv: nn.Conv2d | nn.ConvTranspose2d) -> list[nn.Module]:
 
 
 class Residual(nn.Module):
+    """A residual block of the line-art network."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         first, second = ([nn.ReflectionPad2d(1), *activated(nn.Conv2d(width, width, 3))] for _ in range(2))
@@ -51,6 +57,8 @@ class Residual(nn.Module):
 
 
 class Lineart(nn.Module):
+    """The network that turns a photograph into a line drawing."""
+
     def __init__(self) -> None:
         super().__init__()
         self.model0 = nn.Sequential(nn.ReflectionPad2d(3), *activated(nn.Conv2d(3, 64, 7)))

@@ -19,6 +19,8 @@ AREA_PER_BOX = 0.53  # A person's share of their box: the usual stand-in where n
 
 @dataclass
 class People:
+    """The people in one image."""
+
     keypoints: np.ndarray  # (N, 17, 3): x, y, and 1 where visible.
     confidences: np.ndarray | None = None  # Of detected people.
     areas: list[float] | None = None  # These three come only with COCO's own annotations.
@@ -27,6 +29,8 @@ class People:
 
 
 class Matches(NamedTuple):
+    """One image's detections, held against its annotated people."""
+
     confidences: np.ndarray  # (D,) detections.
     hits: np.ndarray  # (10, D), one row per OKS threshold.
     false_alarms: np.ndarray  # (10, D). A detection in a crowd is neither.

@@ -23,6 +23,8 @@ AGREEMENT = 90  # The F1 below which two sets of edge maps count as the work of 
 
 
 class Map(Task):
+    """A task whose condition is a grey image."""
+
     def grey(self, image: Image.Image) -> Image.Image:
         return images.rgb(image, "black").convert("L")
 
@@ -38,6 +40,8 @@ class Map(Task):
 
 
 class Lines(Map):
+    """A map of light lines on black."""
+
     def grey(self, image: Image.Image) -> Image.Image:
         """White on black, also for dark ink on paper or on nothing."""
         grey = super().grey(image)
@@ -61,6 +65,8 @@ class OpenCVCanny(NamedTuple):
 
 
 class Canny(Lines):
+    """Thin binary edges, scored by F1."""
+
     metric = "F1"
     perfect = 100
     discrete = True
@@ -159,6 +165,8 @@ class Canny(Lines):
 
 
 class SoftEdges(Lines):
+    """Edges of varying strength, scored by MS-SSIM."""
+
     metric = "MS-SSIM"
     perfect = 1
     network: Network
@@ -186,11 +194,15 @@ class SoftEdges(Lines):
 
 
 class Hed(SoftEdges):
+    """Soft edges from the HED network."""
+
     columns = HED_COLUMNS
     network = edge_nets.Hed
 
 
 class Lineart(SoftEdges):
+    """Line drawings from the line-art network."""
+
     columns = LINEART_COLUMNS
     network = edge_nets.Lineart
 
@@ -199,6 +211,8 @@ class Lineart(SoftEdges):
 
 
 class Depth(Map):
+    """Relative depth, scored by RMSE."""
+
     metric = "RMSE"
     perfect = 0
     higher_is_better = False

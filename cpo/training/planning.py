@@ -91,7 +91,7 @@ def schedule(run: Run, s: TrainingOptions, data: Data) -> Plan:
 def on_first_pairs(measure: Callable[[Batch], Tensor], count: int, data: Data, models: Models, world: World) -> Tensor:
     """`measure` for each of the first examples. They go four at a time, on any number of ranks, so it rounds alike."""
     parts = [MicroBatch(0, range(four[0], four[-1] + 1), count) for four in chunks(range(count), 4)]
-    own = batches.stream(data, models.backbone, world.share(parts))
+    own = batches.stream(data, models.backbone, world.for_this_rank(parts))
     return torch.cat(list(world.merge({batch.positions.start: measure(batch).cpu() for batch in own}).values()))
 
 
@@ -179,6 +179,6 @@ def complete(plan: Plan, run: Run, s: TrainingOptions, data: Data, models: Model
         with torch.compiler.set_stance("force_eager"):  # Its passes have other shapes, which would recompile.
             plan = replace(plan, lr=run.world.on_first(lambda: measure_learning_rate(planned, data, models, state)))
     automatic = [name for name, value in asdict(plan).items() if getattr(s, name) == "auto" != value]
-    run.tie(**asdict(plan), automatic=run.saved.get("automatic", automatic))
+    run.depend_on(**asdict(plan), automatic=run.saved.get("automatic", automatic))
     run.world.say(f"Training for {plan.steps:,} steps of {plan.batch_size}, at a learning rate of {plan.lr:g}.")
     return plan

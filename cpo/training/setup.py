@@ -21,7 +21,7 @@ from cpo.training.validation import Validation
 
 S = TypeVar("S", bound=TrainingOptions)
 
-RESUMING = runs.Rules(
+RESUME_POLICY = runs.ResumePolicy(
     "train",
     work=("checkpoint-*", "controlnet", "validation/step-*[1-9]*.png"),
     free=(
@@ -52,7 +52,7 @@ def check(s: TrainingOptions, objective: Objective) -> None:
 
 
 def resolved(s: S) -> S:
-    saved = runs.settings_of_work(Path(s.out), RESUMING)
+    saved = runs.settings_of_work(Path(s.out), RESUME_POLICY)
     measured = {name for name in saved.get("automatic", ()) if getattr(s, name) == "auto"}
     changes = {name: saved[name] for name in KEPT if name in saved and (name not in s.given or name in measured)}
     if "steps" not in s.given:
@@ -109,5 +109,5 @@ def load_models(run: Run, s: TrainingOptions, objective: Objective, data: Data) 
     inputs.count_cut_captions(run, data, backbone)
     policy = Model(backbone, backbone.load_controlnet(checkpoint.controlnet if checkpoint else s.controlnet, True))
     reference = Model(backbone, backbone.load_reference(s.controlnet)) if objective.has_reference else policy
-    run.tie(controlnet_sha256=hub.sha256(s.controlnet), **inputs.of_models(s, backbone))
+    run.depend_on(controlnet_sha256=hub.sha256(s.controlnet), **inputs.of_models(s, backbone))
     return Models(backbone, policy, reference, data.task)

@@ -96,7 +96,7 @@ class Validation:
         self.quality = Quality(s.fid_model if s.publish == "best" else "none", "none", world.device, s.resolution)
         self.real: dict[int, Look] = {}
 
-        examples = data.examples(world.share(range(self.count)))
+        examples = data.examples(world.for_this_rank(range(self.count)))
         if data.kind != "images":  # A drawn condition cannot be scored against, so it is detected again.
             examples = [replace(example, condition=None) for example in examples]
         self.examples = with_usable_conditions(self.task, examples)
