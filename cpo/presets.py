@@ -209,11 +209,11 @@ def has_its_models(choice: Choice) -> bool:
     return choice.tiny or choice.controlnet in own or bool(made_by and made_by.get("recipe", "paper") == "paper")
 
 
-def recipe_name(choice: Choice, data: str) -> str:
+def recipe_name(choice: Choice, has_its_data: bool) -> str:
     """`paper` where its constants were tuned: on its data, from its models, and with a learning rate to go by."""
     objective = objectives.named(choice.objective)
     has_rate = objective.data[0] != "images" or "lr" in objective.recipe  # Table 9's is for pairs.
-    return "paper" if has_rate and has_its_models(choice) and is_published(data) else "measured"
+    return "paper" if has_rate and has_its_models(choice) and has_its_data else "measured"
 
 
 def recipe(choice: Choice, name: str) -> Recipe:
@@ -287,15 +287,17 @@ def training_data(chosen: Preset, kind: Kind) -> str:
 def for_training(choice: Choice) -> Json:
     chosen = preset(choice)
     data = choice.data or training_data(chosen, objectives.named(choice.objective).data[0])
-    name = choice.recipe or recipe_name(choice, data)
+    is_default = not choice.data and not Path(data).exists()  # Published, or yet to be curated from what is.
+    has_its_data = is_published(chosen.source_data if is_default else data)
+    name = choice.recipe or recipe_name(choice, has_its_data)
     inputs = {
         "objective": choice.objective,
         "recipe": name,
         "data": data,
-        "colour_profiles": not is_published(data),
+        "colour_profiles": not has_its_data,
         "out": f"{chosen.runs}/{choice.objective}",
         "hold_out": hold_out.DEFAULT,
-        "val_data": chosen.val_data if is_published(data) else "auto",
+        "val_data": chosen.val_data if has_its_data else "auto",
         "cfg": chosen.guidance,
         "fid_model": chosen.fid_model,
         "reward_model": chosen.reward_model,

@@ -41,6 +41,12 @@ def test_it_continues_with_validation_too():
     assert Path("training/best/controlnet/config.json").exists()
 
 
+def test_it_keeps_the_validation_data_that_it_had():
+    run("train", f"{TRAINING} --steps 3", "training")
+    last = lines("training/validation.jsonl")[-1]
+    assert (last["step"], last["data"]) == (3, "scenes:validation")
+
+
 def test_evaluation_continues_and_keeps_the_old_images():
     (before,) = results("evaluation")["rows"]
     old = {path: path.read_bytes() for path in Path("evaluation").glob("images/*/*.png")}

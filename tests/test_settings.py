@@ -42,7 +42,7 @@ def test_training_runs_outside_the_main_thread():
     ("flags", "recipe"),
     [
         ("--task canny", "paper"),
-        ("--task canny --controlnet plain --objective dpo --data ucfzl/MultiGen_Reward_DPO_cond", "paper"),
+        ("--task canny --controlnet plain --objective dpo", "paper"),
         ("--task canny --tiny", "paper"),
         ("--task canny --tiny --controlnet mine", "paper"),
         ("--task canny --data mine --recipe paper", "paper"),
