@@ -22,6 +22,7 @@ from cpo.settings import Json, ModelOptions, RunOptions
 
 SAMPLING = 0  # The number of the random stream that generated images start from. cpo.batches has the others.
 DECODED_PIXELS = 16 * 512**2  # The most to decode at once: the VAE needs more memory an image than the denoiser.
+CPU_DECODED_PIXELS = 128**2  # There, activations that stay in the cache are quicker.
 
 
 class Noisy(NamedTuple):
@@ -108,7 +109,8 @@ class Backbone(ABC):
         self.layout = torch.contiguous_format if device.type == "cuda" else torch.channels_last
         self.cached = WeakIdKeyDictionary()  # Training's images, each with its version and its look-up: see cache.py.
         self.sampling = memory.Parts()
-        self.decoding = memory.Parts(max(1, DECODED_PIXELS // s.resolution**2))
+        decoded_pixels = DECODED_PIXELS if device.type == "cuda" else CPU_DECODED_PIXELS
+        self.decoding = memory.Parts(max(1, decoded_pixels // s.resolution**2))
 
         usual = self.preset(Published(task="", plain="", start="", released=""))["base_model"]
         is_miniature = self.has_miniature and isinstance(s, RunOptions) and s.tiny
