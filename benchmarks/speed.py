@@ -64,6 +64,8 @@ class Settings:
     only: Literal["train", "sample", "commands"] | None = None
     triplets: tuple[int, ...] = (8, 2)
     """A step, on this one process. The paper's pose run on eight GPUs has 2."""
+    regulariser: tuple[Literal["fresh", "shared"], ...] = ()
+    """By default both on the CPU, and fresh on a GPU, where each takes minutes to compile."""
     tiny: bool = False
     """Use the miniature, in place of random weights of SD1.5's shapes."""
     narrow: bool = False
@@ -115,7 +117,8 @@ class Benchmark:
 
     def __init__(self, s: Settings, work: Path, on_gpu: bool) -> None:
         self.work, self.clock = work, time.perf_counter if s.clock == "wall" else time.process_time
-        self.rounds = s.rounds or (3 if on_gpu else 7)
+        self.rounds = s.rounds or (3 if on_gpu else 5)
+        self.regularisers = s.regulariser or (["fresh"] if on_gpu else ["fresh", "shared"])
         self.steps = s.steps or 12
         self.images = s.images or 256
         size = s.resolution or (64 if s.tiny else 512)
@@ -186,19 +189,20 @@ class Benchmark:
     def train(self, triplets: int) -> Iterator[Json]:
         """The figures so far, after each round. They bear the number of triplets, unless it is 8."""
         suffix = "" if triplets == 8 else f"_at_{triplets}"
-        theirs, rates, starts = [], defaultdict(list), []
+        theirs, rates, results = [], defaultdict(list), dict[str, object]()
         for _ in range(self.rounds):
-            fresh = self.our_training(triplets, "fresh")
             theirs.append(self.their_training(triplets))
-            rates["train_shared"].append(self.our_training(triplets, "shared")["later"])
-            rates["train"].append(fresh["later"])
-            rates["train_first_epoch"].append(fresh["first_epoch"])
-            starts.append(fresh["start_seconds"])
-            results = {f"train{suffix}_compile_seconds": starts[0]}  # With loading, and the first steps.
-            if fresh["peak_gib"]:
-                results[f"peak_gib_at_micro_batch_{triplets}"] = fresh["peak_gib"]
-            for name, ours in rates.items():
-                results |= summary(name + suffix, theirs, ours)
+            for regulariser in self.regularisers:
+                name = "train" if regulariser == "fresh" else "train_shared"
+                timed = self.our_training(triplets, regulariser)
+                rates[name].append(timed["later"])
+                results.setdefault(f"{name}{suffix}_compile_seconds", timed["start_seconds"])  # With loading.
+                if regulariser == "fresh":
+                    rates["train_first_epoch"].append(timed["first_epoch"])
+                    if timed["peak_gib"]:
+                        results[f"peak_gib_at_micro_batch_{triplets}"] = timed["peak_gib"]
+            for key, ours in rates.items():
+                results |= summary(key + suffix, theirs, ours)
             yield results
 
     def our_sampler(self) -> tuple[Loaded, list[Example], float]:
