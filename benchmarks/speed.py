@@ -48,6 +48,7 @@ from cpo.settings import Json
 from cpo.training.monitor import Monitor
 
 WARM_UP = 2  # Steps at the start of a run that are not timed.
+READ_AHEAD = 4  # Steps that are planned but never taken, so that the last timed ones still read data.
 TITLES = {
     "train": "training, triplets/s",
     "train_shared": "training with --regulariser shared",
@@ -177,7 +178,12 @@ class Benchmark:
         recipe = {"recipe": "paper", "regulariser": regulariser, "margin": 100.0, "batch_size": triplets}
         with mock.patch.object(Monitor, "after_step", timed), suppress(Enough):
             cpo.train(
-                **self.flags, **data, **recipe, steps=10**4, save_every=10**4, out=tempfile.mkdtemp(dir=self.work)
+                **self.flags,
+                **data,
+                **recipe,
+                steps=last + READ_AHEAD,
+                save_every=last + 1,
+                out=tempfile.mkdtemp(dir=self.work),
             )
         return {
             "first_epoch": triplets * self.steps / (ends[epoch] - ends[WARM_UP]),

@@ -102,12 +102,12 @@ def test_the_demo_installed_from_git_and_offline():
 def test_the_benchmarks_full_size_path_in_parts():
     """At 512 px on SD1.5's layers, as on a GPU, but with few channels."""
     sizes = [f"--{name}=1" for name in ("rounds", "steps", "images", "sampler-steps")]
-    flags = ["--narrow", "--device=cpu", "--out=out", "--triplets=2", *sizes]
-    for part, added in (("train", "train_at_2_ratio"), ("sample", "sample_ratio"), ("commands", "evaluate_share")):
+    flags = ["--narrow", "--device=cpu", "--out=out", "--triplets=1", "--regulariser=fresh", *sizes]
+    for part, added in (("train", "train_at_1_ratio"), ("sample", "sample_ratio"), ("commands", "evaluate_share")):
         done = command(ROOT / "benchmarks/speed.py", *flags, "--only", part)
         assert done.returncode == 0, done.stderr
         found = json.loads(Path("out/speed.json").read_text())
-        assert found[added] > 0 and found["train_shared_at_2"] > 0 and found["resolution"] == 512
+        assert found[added] > 0 and found["train_first_epoch_at_1"] > 0 and found["resolution"] == 512
     (printed,) = re.findall(r"^\| sampling, images/s +\| (\S+) +\| (\S+) +\| (\S+) ", done.stdout, re.MULTILINE)
     theirs, ours, ratio = map(float, printed)
     assert ratio == pytest.approx(ours / theirs, rel=0.02) == found["sample_ratio"]

@@ -143,7 +143,7 @@ def poison(steps, rank="0"):
 
     def terms(*args):
         values = train.cpo(*args)
-        bad = next(calls) in steps and os.environ.get("RANK", "0") == rank
+        bad = torch.is_grad_enabled() and next(calls) in steps and os.environ.get("RANK", "0") == rank
         return values | {"loss": values["loss"] + (torch.nan if bad else 0)}
 
     train.OBJECTIVES["cpo"] = dataclasses.replace(train.OBJECTIVES["cpo"], terms=terms)
