@@ -166,7 +166,7 @@ def test_tuned_step_matches_plain_diffusers_calls(model, name, objective):
 
 @pytest.mark.parametrize("name", STACKS)
 def test_in_half_precision_the_reference_rounds_as_the_policy_does(model, name):
-    flags = "--precision bfloat16 --beta 5000 --margin 0.01 --regulariser shared"
+    flags = "--precision bfloat16 --recipe paper --regulariser shared"
     s, models, batch = training_inputs(model, name, flags, SOURCES["cpo"], 1)
     assert train.cpo(models, batch, s)["weight"].tolist() == [0.5]
 
@@ -194,7 +194,7 @@ def test_sdxl_survives_a_vae_that_overflows_in_float16(model):
 
 @pytest.mark.parametrize("name", STACKS)
 def test_recomputing_activations_keeps_fewer_and_changes_no_gradient(model, name):
-    s, models, batch = training_inputs(model, name, "--beta 200 --margin 1", SOURCES["cpo"], 1)
+    s, models, batch = training_inputs(model, name, "--recipe paper --beta 200 --margin 1", SOURCES["cpo"], 1)
 
     def measure():
         kept = []

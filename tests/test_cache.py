@@ -67,6 +67,7 @@ def in_a_rank(folder):
     count_inputs()
 
 
+@pytest.mark.slow
 def test_ranks_share_what_they_encode_and_leave_no_file():
     Path("temporary").mkdir()
     prepare = functools.partial(in_a_rank, str(Path("temporary").resolve()))

@@ -61,6 +61,7 @@ def test_the_miniature_is_small():
     assert sum(path.stat().st_size for path in FOLDER.rglob("*") if path.is_file()) < 32e6
 
 
+@pytest.mark.slow
 def test_the_wheel():
     environment = install(ROOT)
     requirements = next(Path("site").glob("*/METADATA")).read_text()

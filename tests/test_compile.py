@@ -18,7 +18,9 @@ def check_compiled_against_eager(monkeypatch, base, tolerance, **flags):
 
     def train(out, compile):
         schedule = {"steps": 2, "batch_size": 2, "micro_batch_size": 2, "beta": 100.0, "margin": 1.0, "lr": 1e-5}
-        log = cpo.train(**flags, **schedule, data=triplets, val_data="none", compile=compile, out=out).log
+        log = cpo.train(
+            **flags, **schedule, recipe="paper", data=triplets, val_data="none", compile=compile, out=out
+        ).log
         assert not all(row["skipped"] for row in log)
         return [row[key] for row in log if not row["skipped"] for key in ("loss", "grad_norm")]
 

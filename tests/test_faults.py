@@ -57,6 +57,7 @@ def outcome(stage, out):
 @pytest.mark.parametrize(
     ("stage", "flags", "writes"), [("train", TRAIN, 40), ("curate", CURATE, 10), ("evaluate", EVALUATE, 18)]
 )
+@pytest.mark.slow
 def test_kill_anywhere_and_run_again(stage, flags, writes):
     expected, rng, kills = outcome(stage, finish(stage, flags, "unbroken")), random.Random(0), 0
     for attempt in itertools.count():

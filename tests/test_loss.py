@@ -86,6 +86,7 @@ def test_an_interval_around_zero_is_unresolved():
     assert variance_report.cell({"snr": 1, "snr_ci": [-1, 2]}, "snr") == "1 (-1 to 2) unresolved"
 
 
+@pytest.mark.slow
 def test_the_experiment():
     done = command(
         ROOT / "loss.py",

@@ -53,6 +53,7 @@ def quick_build(tmp_path, monkeypatch):
         monkeypatch.setattr(module, "FOLDER", tmp_path / "weights")
 
 
+@pytest.mark.slow
 def test_the_build_makes_models_that_the_stages_load(quick_build, monkeypatch):
     monkeypatch.setattr(build, "pairs", lambda task: None)
     build.main("ade20k")

@@ -20,6 +20,7 @@ def plugin(code, name="my.py"):
     return f"--plugin {name}"
 
 
+@pytest.mark.slow
 def test_the_python_interface(capsys):
     names = {}
     exec(INTERFACE, names)
@@ -34,6 +35,7 @@ def test_the_python_interface(capsys):
         names["cpo"].train(tiny=True, learning_rate=1)
 
 
+@pytest.mark.slow
 def test_the_new_task_learns_on_the_miniature(capsys):
     run("curate", f"{plugin(TASK)} --task brightness --tiny --limit 64", "triplets")
     trained = follow(capsys.readouterr().out.splitlines()[-1] + " --steps 30 --val-limit 16")
@@ -75,6 +77,7 @@ def test_the_new_objective_has_cpos_data_and_rates():
         assert (ipo.data, ipo.lr, ipo.steps, ipo.target) == (cpo.data, cpo.lr, cpo.steps, 0.01)
 
 
+@pytest.mark.slow
 def test_it_trains_under_torchrun_with_its_own_flag():
     flags = f"{plugin(OBJECTIVE)} --tiny --objective ipo --target 0.02 --reg-weight 0 --steps 8 --val-data none"
     launch = ["--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]

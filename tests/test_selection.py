@@ -105,7 +105,7 @@ def test_the_measured_learning_rate_makes_the_step_that_it_promises(plugins):
         "    return train.guided(models, batch, s) | {'change': loss.denoising_error(now, start), 'effect': effect}\n"
         "train.OBJECTIVES['watched'] = train.Objective(watched, ('images',), (), step_size=0.05)\n"
     )
-    flags = f"{SMALL} --plugin my.py --objective watched --data photos --steps 2 --val-data none"
+    flags = f"{SMALL} --plugin my.py --objective watched --anchor 0 --data photos --steps 2 --val-data none"
     _, second = lines(run("train", flags) / "log.jsonl")
     assert (second["change"] / second["effect"]) ** 0.5 == pytest.approx(0.05, rel=0.35)
 

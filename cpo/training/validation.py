@@ -11,7 +11,7 @@ from cpo import images
 from cpo.backbones import Backbone
 from cpo.data.dataset import Data, chunks
 from cpo.data.examples import Example, with_usable_conditions
-from cpo.errors import require
+from cpo.errors import UserError, require
 from cpo.metrics import bootstrap, scoring
 from cpo.metrics.quality import Quality, frechet_distance, mean_colour
 from cpo.models import Model
@@ -93,7 +93,10 @@ class Validation:
         self.task.model(self.task.judge)
         self.count = min(data.count, s.val_limit)
         self.keys = set(data.twin_keys)  # Of the pictures scored, and of their twins.
-        self.quality = Quality(s.fid_model if s.publish == "best" else "none", "none", world.device, s.resolution)
+        try:
+            self.quality = Quality(s.fid_model if s.publish == "best" else "none", "none", world.device, s.resolution)
+        except UserError as error:
+            raise UserError(f"{error} This is validation's --fid-model; `--fid-model none` does without.") from None
         self.real: dict[int, Look] = {}
 
         examples = data.examples(world.for_this_rank(range(self.count)))
