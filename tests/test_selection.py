@@ -55,7 +55,7 @@ def test_a_checkpoint_over_budget_is_blended_with_the_start():
 @pytest.mark.parametrize("pictures", [40, 5])
 def test_a_ruinous_run_stops_early_and_publishes_nothing(pictures, capsys):
     """Five pictures are too few to hold any out."""
-    flags = f"{GUIDED} --data {photographs('some', range(pictures))} --lr 0.3 --steps 50 --val-every 2"
+    flags = f"{GUIDED} --data {photographs('some', range(pictures))} --lr 0.3 --steps 50 --val-every 2 --save-every 2"
     for _ in range(2):  # The same command again does not go on.
         with pytest.raises(UserError, match="was left alone"):
             run("train", flags)

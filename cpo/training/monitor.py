@@ -121,12 +121,14 @@ class Monitor(ExitStack):
             raise Stopped(stop)
         if self.selection and (step % s.val_every == 0 or step == s.steps):
             self.selection.validate(step)
-            if self.does_only_harm and step > self.done:
+            if self.does_only_harm and step < s.steps:
                 self.save_checkpoint(step)
                 self.world.say(f"Stopping at step {step}, since training now does only harm.")
         self.started = time.perf_counter()
 
     def save_checkpoint(self, step: int, in_background: bool = False) -> None:
+        if step == self.done:
+            return
         pictures = self.all_seen()
         self.world.on_first(lambda: self.writer.save(step, pictures, in_background))
         self.done = step
