@@ -81,11 +81,13 @@ def test_every_objective_learns_with_every_backbone(model, backbone, objective):
 def test_three_stages_with_other_backbones(model, backbone):
     flags = backbone_flags(model, backbone)
     assert len(rows(run("curate", f"{flags} --data scenes-2:train", "pairs"))) == 2
-    options = "--steps 2 --batch-size 2 --lr 1e-3 --val-data scenes-1:test --val-limit 1 --publish last"
+    options = "--steps 2 --batch-size 2 --lr 1e-3 --val-data none"
     run("train", f"{flags} {options} --objective diffusion --data scenes:train", "first")
     run("train", f"{flags} {options} --data pairs --controlnet first/controlnet")
     assert weights("out").keys() == weights("first").keys() and not same_weights("out", "first")
     measured = "--objective guided --data scenes:train --steps 2 --batch-size 2 --val-data none"
+    validated = "--steps 1 --lr 1e-7 --val-data scenes-2:test --val-limit 2 --fid-model none"
+    assert weights(run("train", f"{flags} {measured} {validated}", "validated"))
     guided = lines(run("train", f"{flags} {measured}", "guided") / "log.jsonl")
     assert guided[1]["changed"] > 0.5 and guided[0]["anchor_loss"] < 1e-10 < guided[1]["anchor_loss"]
     scoring = "--data scenes-2:test --samples 1 --clip-model none --fid-model none"
