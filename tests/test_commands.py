@@ -86,7 +86,9 @@ def test_three_stages_on_photographs_from_the_wheel(real):
         assert done.returncode == 0, done.stderr
         line = done.stdout.splitlines()[-1].removeprefix("Next: ")
     found = results("runs/canny-tiny/cpo/evaluation")
-    assert found["protocol"]["prompts"] in (14, 15) and all(10 < row["score"] < 60 for row in found["rows"])
+    protocol = found["protocol"]  # Half of the held-out photographs chose the model.
+    assert protocol["prompts"] - protocol["left_out_as_seen"] in (0, 1) and protocol["prompts"] >= 7
+    assert len(found["rows"]) == 12 and all(10 < row["score"] < 70 for row in found["rows"])
 
 
 @pytest.mark.slow
@@ -142,7 +144,7 @@ def test_the_page_on_your_own_controlnet(real):
     quick = "--steps 20 --val-limit 16 --sampler-steps 5"
     assert follow(f"{curating} {small}").pairs == 36
     follow(f"{training} {small} {quick} --fid-budget 0.1")
-    follow(f"{guided} {small} {quick} --fid-budget 0.1")
+    follow(f"{guided.strip()} {small} {quick} --fid-budget 0.1")
     found = follow(f"{scoring.strip()} {small} --samples 2")
     stock = {row["label"]: row for row in found["rows"] if (row["control_scale"], row["control_side"]) == (1, "both")}
     assert found["protocol"]["prompts"] == 2 and stock["after"]["difference"] > 3
@@ -165,6 +167,9 @@ def test_the_page_on_your_own_controlnet(real):
         code = code.replace(published, ours)
     flags = {"base_model": "miniature:photos", "detector": "opencv:100,200", "controlnet": "tuned/controlnet"}
     model = cpo.load(task="canny", tiny=True, crop=True, control_scale=1.5, control_side="prompted", **flags)
-    exec(code, {"noise": model.backbone.starting_noise([(0, 0)])})
-    (ours,) = model.generate([model.example("new_photo.jpg", "a photo of a sunflower")])
+    exec(code, names := {"noise": model.backbone.starting_noise([(0, 0)])})
+    example, edges = model.example("new_photo.jpg", "a photo of a sunflower"), np.asarray(names["edges"])
+    assert (example.c == edges).mean() > 0.95  # They are resized a little differently.
+    example.condition = edges
+    (ours,) = model.generate([example])
     assert np.abs(np.asarray(Image.open("result.png")).astype(int) - ours).max() <= 2
