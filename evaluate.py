@@ -61,7 +61,8 @@ def measure(method: Method, examples: list[Example], task: Task, quality: Qualit
 def measure_real(real: Scores, examples: list[Example], task: Task, quality: Quality) -> None:
     """The judge's score on the real images is the oracle. FID sees them at their own size."""
     largest = max(math.prod(example.size) for example in examples)
-    for part in map(list, chunks(examples, max(1, ORIGINAL_PIXELS // largest))):
+    at_once = max(1, ORIGINAL_PIXELS // largest)
+    for part in map(list, chunks(examples, at_once)):
         originals = [np.array(task.framed(example.original)) for example in part]
         real.add(part, scoring.oracle(task, part), quality.measure(originals))
 
@@ -100,7 +101,9 @@ def summarise(task: Task, methods: list[Method], real: Scores, s: Settings) -> J
         each = [method.scores.of_task(task, weights) for method in seeds]
         scores = mean_over_seeds(each)
         cfg = seeds[0].setting.cfg
-        baseline = baselines.setdefault(methods[0].setting.cfg if cfg is None else cfg, scores)
+        if cfg is None:  # Another method's images have no CFG scale, and are held against the first row.
+            cfg = methods[0].setting.cfg
+        baseline = baselines.setdefault(cfg, scores)
 
         models = [
             method.describe(real, groups[0]) | compare(task, own, baseline, oracle, prompts)

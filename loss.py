@@ -177,7 +177,7 @@ def pair_difference(model: "Model", batch: "Batch") -> Tensor:
     backbone = model.backbone
     x_w = x_l = batch.noisy(backbone)
     if batch.losing_image is not batch.image:
-        x_l = backbone.noisy(backbone.encode(batch.losing_image, batch.vae_noise), *batch.draw, batch.text)
+        x_l = batch.noisy_loser(backbone)
     return difference(*errors(model, (x_w, batch.condition), (x_l, batch.losing_condition)))
 
 

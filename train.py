@@ -112,7 +112,7 @@ def cpo_passes(models: Models, batch: Batch, s: Settings) -> Passes:
     else:
         x_t = batch.noisy(backbone)
     c_w, c_l = batch.condition, batch.losing_condition
-    e = partial(loss.denoising_error, x_t.target)
+    e = partial(loss.denoising_error, x_t.target)  # e(prediction) = ‖ε − prediction‖²
 
     with torch.no_grad():
         ref_w, ref_l = reference((x_t, c_w), (x_t, c_l))
@@ -122,19 +122,22 @@ def cpo_passes(models: Models, batch: Batch, s: Settings) -> Passes:
     else:  # t' and ε' have the distribution of t and ε, so the winner's error serves.
         theta_w, theta_l = policy((x_t, c_w), (x_t, c_l))
         pretrain = e(theta_w)
-    d_theta, d_ref = loss.difference(e(theta_w), e(theta_l)), loss.difference(e(ref_w), e(ref_l))
+    d_theta = loss.difference(e(theta_w), e(theta_l))
+    d_ref = loss.difference(e(ref_w), e(ref_l))
     return Passes(d_theta, d_ref, pretrain, loss.anchor(theta_w, ref_w))
 
 
 def cpo(models: Models, batch: Batch, s: Settings) -> Terms:
     """Eqs. 10 and 11, plus our anchor where it is on."""
-    d_theta, d_ref, pretrain = passes = cpo_passes(models, batch, s)
+    passes = cpo_passes(models, batch, s)
+    d_theta, d_ref, pretrain = passes
     alpha, m = s.alpha, s.m
     preference = loss.cpo_loss(d_theta, d_ref, alpha, m)
     if s.reversed_hinge:
         preference = preference.lerp(loss.reversed_hinge(d_theta, d_ref, alpha, m), s.reversed_hinge)
+    total = loss.total_loss(preference, pretrain, s.reg_weight)
     return {
-        "loss": loss.total_loss(preference, pretrain, s.reg_weight) + s.number("anchor") * passes.anchor,
+        "loss": total + s.number("anchor") * passes.anchor,
         "cpo_loss": preference,
         "pretrain_loss": pretrain,
         "anchor_loss": passes.anchor,
@@ -148,7 +151,7 @@ def dpo(models: Models, batch: Batch, s: Settings) -> Terms:
     """Eq. 5: two images, one condition."""
     backbone, policy, reference, _ = models
     x_w = batch.noisy(backbone)
-    x_l = backbone.noisy(backbone.encode(batch.losing_image, batch.vae_noise), *batch.draw, batch.text)
+    x_l = batch.noisy_loser(backbone)
     c = batch.condition
 
     with torch.no_grad():
@@ -226,26 +229,35 @@ OBJECTIVES.update(
 )
 
 
+def reference_d(models: Models, s: Settings, batch: Batch) -> Tensor:
+    """d_ref: the objective's own d with the reference as its policy, or else that of the data's pairs."""
+    untrained = models._replace(policy=models.reference)
+    any_values = replace(s, beta=1.0, margin=1.0, anchor=0.0)  # These may still be `auto`, and have no part in d.
+    terms = OBJECTIVES[s.objective].terms(untrained, batch, any_values)
+    if "d_theta" in terms:
+        return terms["d_theta"]
+    return loss.pair_difference(models.reference, batch)
+
+
 def measure_scale(plan: Plan, run: runs.Run, s: Settings, data: Data, models: Models) -> Plan:
     """Measure r, the size of the reference's d. Where beta, the margin or the anchor is `auto`, it follows from it."""
-    objective, is_automatic = OBJECTIVES[s.objective], "auto" in (s.beta, s.margin, s.anchor)
+    objective = OBJECTIVES[s.objective]
     has_pairs = objective.has_reference and objective.data[0] != "images"
-    if run.saved.get("r") or not (has_pairs or {"beta", "margin"} & {*objective.reads}):
-        run.depend_on(r=run.saved.get("r"))
+    has_d = has_pairs or "beta" in objective.reads or "margin" in objective.reads
+    saved_r = run.saved.get("r")  # A continued run has its values already.
+    if saved_r or not has_d:
+        run.depend_on(r=saved_r)
         return plan
 
-    def d_ref(batch: Batch) -> Tensor:
-        """The objective's own d, with the reference for a policy. The three flags have no part in it."""
-        any_values = replace(s, beta=1.0, margin=1.0, anchor=0.0)
-        terms = objective.terms(models._replace(policy=models.reference), batch, any_values)
-        return terms["d_theta"] if "d_theta" in terms else loss.pair_difference(models.reference, batch)
-
+    is_automatic = "auto" in (s.beta, s.margin, s.anchor)
     pairs = 256 if is_automatic else min(256, plan.steps * plan.batch_size)
-    d = planning.on_first_pairs(d_ref, pairs, data, models, run.world)
-    if not (r := loss.size_of(d)):
+    d = planning.on_first_pairs(partial(reference_d, models, s), pairs, data, models, run.world)
+    r = loss.size_of(d)
+    if r == 0:
         ignored = "The ControlNet ignores its condition. Train it with --objective diffusion first."
         require(not (is_automatic and has_pairs), ignored)
         return plan
+
     alpha, m = loss.automatic_scale(d)
     beta = 2 * objective.alpha_r * alpha if s.beta == "auto" else s.beta
     margin = m if s.margin == "auto" else s.margin
@@ -276,15 +288,19 @@ def train_step(
             means[name] = means[name] + values.detach().sum() / s.batch_size
 
     # All-reduce. From here on every rank has the same numbers, and takes the same decisions.
-    means = dict(zip(means, world.all_reduce(torch.stack(list(means.values()))), strict=True))
+    world_means = world.all_reduce(torch.stack(list(means.values())))
+    means = dict(zip(means, world_means, strict=True))
     world.all_reduce(gradient)
-    gradient[0] += 0 * means["loss"]  # If the loss is not finite, then neither is the gradient.
+    gradient[0] += 0 * means["loss"]  # Adds 0, or NaN if the loss is not finite, so that the step is skipped below.
     scaler.unscale_(adamw)
     logged = state.read(means | {"grad_norm": gradient.norm()})
 
     # Clip, and take AdamW's step.
-    before, lr, norm = state.sample_of_weights(), learning_rate(step, s), logged["grad_norm"]
-    if is_finite := math.isfinite(norm):
+    lr = learning_rate(step, s)
+    norm = logged["grad_norm"]
+    is_finite = math.isfinite(norm)
+    before = state.sample_of_weights()  # Only for the log: a tiny learning rate can be lost to rounding.
+    if is_finite:
         if norm > MAX_NORM:
             gradient.mul_(MAX_NORM / (norm + 1e-6))
         adamw.param_groups[0]["lr"] = lr
@@ -300,18 +316,22 @@ def train(data: Data, models: Models, state: TrainState, monitor: Monitor, s: Se
     """The loop. Each rank takes its own stretch of every batch, a micro-batch at a time."""
     steps = range(monitor.done + 1, s.steps + 1)
     per_rank = s.batch_size // state.world.size
-    first, size = state.world.rank * per_rank, s.micro_batch_size or per_rank
+    first = state.world.rank * per_rank
+    size = s.micro_batch_size or per_rank
     stretches = [range(start, start + size) for start in range(first, first + per_rank, size)]
     wanted = (MicroBatch(step, positions, s.batch_size) for step in steps for positions in stretches)
+
+    # The VAE and the text encoder are frozen, so their outputs are kept for later epochs.
     has_second_epoch = s.steps * s.batch_size > data.count
-    caches = Caches(state.world, s.cache_gib if has_second_epoch else 0, data.count)  # Of the frozen encoders' outputs.
+    caches = Caches(state.world, s.cache_gib if has_second_epoch else 0, data.count)
+    stream = batches.stream(data, models.backbone, wanted, s.prompt_dropout, caches)
 
     monitor.begin()
-    with closing(caches), closing(batches.stream(data, models.backbone, wanted, s.prompt_dropout, caches)) as stream:
+    with closing(caches), closing(stream):
         for step in steps:
             if monitor.does_only_harm:
                 break
-            micro_batches = monitor.noting(islice(stream, len(stretches)))
+            micro_batches = monitor.noting(islice(stream, len(stretches)))  # Notes which pictures are trained on.
             logged = train_step(step, micro_batches, models, state, s)
             monitor.after_step(step, logged)  # Logs, saves a checkpoint, validates.
 

@@ -2,7 +2,7 @@
 processes, the micro-batch size nor a restart changes what is learned."""
 
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -51,8 +51,12 @@ class Batch:
         """Eq. 1 for the image: x_t, at this batch's ε and t."""
         return backbone.noisy(backbone.encode(self.image, self.vae_noise), *self.draw, self.text)
 
+    def noisy_loser(self, backbone: Backbone) -> Noisy:
+        """The same for DPO's losing image."""
+        return replace(self, image=self.losing_image).noisy(backbone)
+
     def noisy_twice(self, backbone: Backbone) -> tuple[Noisy, Noisy]:
-        """The same, and also at ε' and t', in one pass of the backbone."""
+        """Eq. 1 for the image at ε and t, and also at ε' and t', in one pass of the backbone."""
         x_0, size = backbone.encode(self.image, self.vae_noise), len(self.image)
         epsilon, t = (torch.cat(pair) for pair in zip(self.draw, self.fresh_draw, strict=True))
         both = backbone.noisy(torch.cat([x_0, x_0]), epsilon, t, [torch.cat([part, part]) for part in self.text])

@@ -134,8 +134,8 @@ class SuppliedImages:
             "the export. If the data has changed since then, export it and generate again.",
         )
         picture = read(self.paths[name])
-        real = self.task.framed(example.original)
-        shapes = (1.0, real.width / real.height)
+        width, height = example.size
+        shapes = [1.0] if self.task.s.crop else [1.0, width / height]
         require(
             any(abs(picture.width / picture.height / shape - 1) < 0.02 for shape in shapes),
             f"{self.paths[name]} is {picture.width} x {picture.height}, so it does not cover its square condition. "

@@ -146,8 +146,7 @@ class Validation:
         task, control = self.task, dict[int, list[Statistics]]()
         for one in generations:
             control.setdefault(one.example, []).append(one.control)
-        scores = task.score(list(control.values()), np.ones((1, len(control))))
-        values = {name: float(value[0]) for name, value in scores.items()}
+        values = {name: float(value[0]) for name, value in scoring.Scores(control).of_task(task).items()}
         real_features, real_patches, _ = zip(*(self.real[index] for index in control), strict=True)
         features, patches, colours = zip(*(one.look for one in generations), strict=True)
         if self.quality.fid and len(control) > 1:
