@@ -120,6 +120,15 @@ def guided_loss(prediction: Tensor, reference: Tensor, uncontrolled: Tensor, w: 
     return denoising_error(reference + w * (reference - uncontrolled), prediction)
 
 
+def guided_reward_loss(guided: Tensor, consistency: Tensor, weight: float) -> Tensor:
+    """L = L_guided + λ log L_consistency, where L_consistency is ControlNet++'s, but on the model's own samples.
+
+    A noised real image still shows its condition, so there the reward meets few of the sampler's mistakes. Rewarding
+    a sample's last step follows DRaFT (Clark et al., 2024, arXiv:2309.17400). The logarithm takes the unit out of λ.
+    """
+    return guided + weight * (consistency + 1e-6).log()
+
+
 # ControlNet++ (Li et al., 2024)
 
 

@@ -6,7 +6,7 @@ python train.py --task pose --tiny
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,6 +18,7 @@ from cpo.stages.loss import errors
 from torch import Tensor
 
 from cpo import batches, objectives, presets
+from cpo.backbones.base import Noisy
 from cpo.backbones.cache import Caches
 from cpo.batches import Batch, MicroBatch
 from cpo.commands import cli
@@ -164,26 +165,29 @@ def dpo(models: Models, batch: Batch, s: Settings) -> Terms:
     }
 
 
-def guided(models: Models, batch: Batch, s: Settings) -> Terms:
-    """Ours: one image, one condition and no loser. The target is the reference, pushed away from the base model."""
-    backbone, policy, reference, _ = models
-    x_t, c = batch.noisy(backbone), batch.condition
-
-    with torch.no_grad():
-        (controlled,) = reference((x_t, c))
-        uncontrolled = reference.without_control(x_t, c)
-    (prediction,) = policy((x_t, c))
-    distance = loss.guided_loss(prediction, controlled, uncontrolled, s.guidance_weight)
-    anchor = loss.anchor(prediction, controlled)
-    return {"loss": distance + s.number("anchor") * anchor, "guided_loss": distance, "anchor_loss": anchor}
-
-
 def diffusion(models: Models, batch: Batch, s: Settings) -> Terms:
     """Eq. 11's second term alone."""
     backbone, policy, _, _ = models
     x_t = batch.noisy(backbone)
     (e,) = errors(policy, (x_t, batch.condition))
     return {"loss": e}
+
+
+def consistency_of(
+    prediction: Tensor,
+    x_t: Noisy,
+    chosen: list[int],
+    compare: Callable[..., tuple[Tensor, Tensor]],
+    models: Models,
+    batch: Batch,
+    s: Settings,
+) -> Tensor:
+    """For the chosen examples: decode the one-step estimate of x_0, and hold what it shows against the condition."""
+    backbone, _, _, task = models
+    x_0 = loss.one_step_estimate(x_t.x_t, prediction, *backbone.scales(x_t.t))
+    estimates = backbone.decode(x_0[chosen]).clamp(0, 1)
+    labels = [batch.labels[i] for i in chosen]
+    return loss.consistency_loss(*compare(task.model(s.reward_model), estimates, batch.image[chosen], labels))
 
 
 def reward(models: Models, batch: Batch, s: Settings) -> Terms:
@@ -194,20 +198,52 @@ def reward(models: Models, batch: Batch, s: Settings) -> Terms:
     pretrain = loss.denoising_error(x_t.target, prediction)
 
     consistency = torch.zeros_like(pretrain)
-    is_small = batch.step_t <= s.reward_max_t  # Over the whole step.
-    chosen = [i for i, position in enumerate(batch.positions) if is_small[position]]
-    if chosen:
-        x_0 = loss.one_step_estimate(x_t.x_t, prediction, *backbone.scales(x_t.t))
-        estimates = backbone.decode(x_0[chosen]).clamp(0, 1)
-        labels = [batch.labels[i] for i in chosen]
-        found, wanted = task.reward(task.model(s.reward_model), estimates, batch.image[chosen], labels)
-        # Scaled so that the step's mean is the mean over the chosen samples of all ranks.
-        consistency[chosen] = loss.consistency_loss(found, wanted) / is_small.float().mean()
+    chosen, share = batch.at_small_t(s.reward_max_t)
+    if chosen:  # Divided so that the step's mean is the mean over the chosen examples of all ranks.
+        consistency[chosen] = consistency_of(prediction, x_t, chosen, task.reward, models, batch, s) / share
     return {
         "loss": loss.controlnet_plus_plus_loss(pretrain, consistency, s.reward_weight),
         "pretrain_loss": pretrain,
         "reward_loss": consistency,
     }
+
+
+def guided_passes(models: Models, x_t: Noisy, c: Tensor, s: Settings) -> tuple[Tensor, Terms]:
+    """The policy's prediction, and its distance from the reference's, pushed away from the base model's."""
+    _, policy, reference, _ = models
+    with torch.no_grad():
+        (controlled,) = reference((x_t, c))
+        uncontrolled = reference.without_control(x_t, c)
+    (prediction,) = policy((x_t, c))
+    distance = loss.guided_loss(prediction, controlled, uncontrolled, s.guidance_weight)
+    anchor = loss.anchor(prediction, controlled)
+    total = distance + s.number("anchor") * anchor
+    return prediction, {"loss": total, "guided_loss": distance, "anchor_loss": anchor}
+
+
+def guided(models: Models, batch: Batch, s: Settings) -> Terms:
+    """Ours: one image, one condition and no loser."""
+    _, terms = guided_passes(models, batch.noisy(models.backbone), batch.condition, s)
+    return terms
+
+
+def guided_reward(models: Models, batch: Batch, s: Settings) -> Terms:
+    """Ours: guided, except that where t is small the image is the policy's own sample, and its estimate is rewarded."""
+    backbone, policy, _, task = models
+    x_0, c = backbone.encode(batch.image, batch.vae_noise), batch.condition
+    chosen, share = batch.at_small_t(s.reward_max_t)
+    if chosen:
+        x_0[chosen] = policy.denoise(
+            batch.fresh_draw.epsilon[chosen], c[chosen], [batch.prompts[i] for i in chosen], s.cfg
+        )
+    x_t = backbone.noisy(x_0, *batch.draw, batch.text)
+    prediction, terms = guided_passes(models, x_t, c, s)
+
+    consistency = torch.zeros_like(terms["loss"])
+    if chosen:
+        consistency[chosen] = consistency_of(prediction, x_t, chosen, task.sample_reward, models, batch, s)
+        terms["loss"][chosen] = loss.guided_reward_loss(terms["loss"][chosen], consistency[chosen], s.reward_weight)
+    return terms | {"reward_loss": consistency / (share or 1)}
 
 
 # The baselines' defaults come from each method's own released code.
@@ -218,6 +254,7 @@ PLAIN = RecipeChanges(controlnet="plain", lr=1e-5, batch_size=256, steps=20_000,
 PLUS_PLUS = PLAIN | RecipeChanges(steps=10_000, ema=True)
 # Ours, for --recipe measured.
 GUIDED = RecipeChanges(steps=100, val_every=100, anchor=3.0)
+GUIDED_REWARD = GUIDED | RecipeChanges(steps=200, reward_weight=2.0, ema=True)
 MEASURED_DPO = RecipeChanges(lr="auto", warmup=0, val_every=40)
 
 OBJECTIVES.update(
@@ -226,6 +263,9 @@ OBJECTIVES.update(
     dpo=Objective(dpo, ("pairs",), ("beta",), recipe=DIFFUSION_DPO, measured=MEASURED_DPO, alpha_r=10),
     reward=Objective(reward, ("images",), REWARD_FLAGS, has_reference=False, recipe=PLUS_PLUS),
     diffusion=Objective(diffusion, ("images", "triplets"), (), has_reference=False, recipe=PLAIN),
+)
+OBJECTIVES["guided-reward"] = Objective(
+    guided_reward, ("images",), (*GUIDED_FLAGS, *REWARD_FLAGS), measured=GUIDED_REWARD, step_size=0.3
 )
 
 

@@ -38,7 +38,8 @@ class Batch:
     losing_image: Tensor
     condition: Tensor  # c; in CPO's triplets, c^w.
     losing_condition: Tensor
-    text: list[Tensor]
+    prompts: list[str]
+    text: list[Tensor]  # The prompts, encoded.
     vae_noise: Tensor
     draw: Draw  # ε and t.
     fresh_draw: Draw  # Eq. 11's ε' and t'.
@@ -46,6 +47,11 @@ class Batch:
     keys: list[int]  # The images' keys, for the list of what a ControlNet has seen.
     step_t: Tensor  # t of the whole step, over all processes, on the CPU.
     positions: range  # Where this batch lies in it.
+
+    def at_small_t(self, limit: int) -> tuple[list[int], float]:
+        """Which examples have t ≤ limit, and the share of the whole step's that do, over all ranks."""
+        is_small = self.step_t <= limit
+        return [i for i, position in enumerate(self.positions) if is_small[position]], is_small.float().mean().item()
 
     def noisy(self, backbone: Backbone) -> Noisy:
         """Eq. 1 for the image: x_t, at this batch's ε and t."""
@@ -126,6 +132,7 @@ def collate(
         losing_image=losing_image,
         condition=condition,
         losing_condition=loser([example.losing_condition for example in examples], condition),
+        prompts=prompts,
         text=text,
         vae_noise=vae_noise,
         draw=Draw(epsilon, t),

@@ -34,6 +34,11 @@ class Model:
         """ε(x_t, t) of the base model alone: this model at a control scale of 0."""
         return self.backbone.predict_uncontrolled(self.net, x_t, self.backbone.hint(self.net, c))
 
+    @torch.no_grad()
+    def denoise(self, noise: Tensor, c: Tensor, prompts: list[str], cfg: float) -> Tensor:
+        """The sampler, from pure noise to x_0, without gradients."""
+        return self.backbone.denoise(self.net, noise, self.backbone.hint(self.net, c), prompts, cfg)
+
     def generate(self, examples: list[Example], sample: int, cfg: float) -> list[np.ndarray]:
         """G: one uint8 picture for each example's prompt and condition. Each `sample` starts from other noise."""
         padded = examples + examples[-1:] * (self.backbone.compiled_batch - len(examples))  # A new shape recompiles.

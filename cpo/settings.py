@@ -174,7 +174,7 @@ class TrainingOptions(Common):
     """What training takes, whatever the objective."""
 
     objective: str
-    """cpo, guided, dpo, reward (ControlNet++) or diffusion (plain fine-tuning)."""
+    """cpo, guided, guided-reward, dpo, reward (ControlNet++) or diffusion (plain fine-tuning)."""
     recipe: Literal["paper", "measured"]
     """Whose defaults the flags below take: the paper's on its data and models, and ours on anything else."""
     controlnet: str

@@ -125,6 +125,15 @@ def test_the_guided_target_lies_beyond_the_reference():
     assert [loss.guided_loss(torch.full((1, 4), x), reference, base, 2.0).item() for x in (7.0, 3.0)] == [0.0, 16.0]
 
 
+def test_the_guided_rewards_weight_has_no_unit():
+    for unit in (1.0, 1000.0):
+        consistency = torch.tensor([0.5 * unit], requires_grad=True)
+        total = loss.guided_reward_loss(torch.tensor([3.0]), consistency, 2.0)
+        assert total.item() == pytest.approx(3 + 2 * math.log(0.5 * unit), abs=1e-4)
+        assert (consistency * torch.autograd.grad(total, consistency)[0]).item() == pytest.approx(2, abs=1e-4)
+    assert loss.guided_reward_loss(torch.zeros(1), torch.zeros(1), 2.0).isfinite()
+
+
 def test_the_automatic_scale():
     assert loss.automatic_scale(torch.tensor([-0.1, 0.7])) == pytest.approx((2.0, 1.5))
     assert loss.automatic_anchor(torch.tensor([-0.1, 0.7])) == pytest.approx(40)

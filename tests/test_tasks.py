@@ -110,16 +110,17 @@ def test_three_stages(model, task):
 
 
 @pytest.mark.parametrize("task", [name for name in TASKS if name != "pose"])
-def test_the_rewards_gradient_reaches_the_controlnet(model, task):
-    flags = f"{flags_for(model, task)} --objective reward --reward-model {detectors(model, task)[0]}"
-    s = settings("train", f"{flags} --data {source_data(task)}")
+@pytest.mark.parametrize("objective", ["reward", "guided-reward"])
+def test_the_rewards_gradient_reaches_the_controlnet(model, task, objective):
+    flags = f"{flags_for(model, task)} --objective {objective} --reward-model {detectors(model, task)[0]}"
+    s = settings("train", f"{flags} --data {source_data(task)} --sampler-steps 1")
     source, backbone = Data(s, presets.task(s, CPU), "train"), BACKBONES["sd15"](s, torch.device("cpu"))
     policy, decoded = backbone.load_controlnet(s.controlnet, trainable=True), []
     backbone.vae.decoder.register_forward_hook(lambda _, inputs, output: decoded.append(len(output)))
     batch = next(batches.stream(source, backbone, [batches.MicroBatch(1, range(2), 2)]))
     batch.draw.t[:] = batch.step_t = torch.tensor([200, 201])
     trained = Model(backbone, policy)
-    terms = train.reward(train.Models(backbone, trained, trained, source.task), batch, s)
+    terms = train.OBJECTIVES[objective].terms(train.Models(backbone, trained, trained, source.task), batch, s)
     assert terms["reward_loss"][0] > 0 == terms["reward_loss"][1] and decoded == [1]
     (gradient,) = torch.autograd.grad(terms["reward_loss"].sum(), policy.conv_in.weight)
     assert gradient.isfinite().all() and gradient.abs().max() > 0
@@ -128,6 +129,8 @@ def test_the_rewards_gradient_reaches_the_controlnet(model, task):
 def test_what_does_not_exist_is_refused_with_the_reason():
     with pytest.raises(UserError, match="published no reward for pose"):
         settings("train", "--task pose --objective reward")
+    with pytest.raises(UserError, match="no reward for pose.*guided"):
+        settings("train", "--task pose --objective guided-reward")
     with pytest.raises(UserError, match="hed has no miniature"):
         settings("curate", "--task hed --tiny")
 

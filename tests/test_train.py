@@ -56,7 +56,7 @@ def backbone_flags(model, backbone):
 def test_every_objective_learns_with_every_backbone(model, backbone, objective):
     source = f"miniature:pairs/canny/{objective}-0" if objective in ("cpo", "dpo") else "scenes:train"
     flags = f"--objective {objective} --data {source} --batch-size 2 --lr 3e-4 --warmup 0"
-    flags += " --beta 20 --margin 0.1 --anchor 1 --reward-max-t 1000"
+    flags += " --beta 20 --margin 0.1 --anchor 1 --reward-max-t 1000 --sampler-steps 1"
     s = settings("train", f"{backbone_flags(model, backbone)} {flags}")
     stack, opened = BACKBONES[backbone](s, CPU), Data(s, presets.task(s, CPU), "train")
     policy, reference = stack.load_controlnet(s.controlnet, trainable=True), stack.load_controlnet(s.controlnet)
@@ -136,8 +136,9 @@ def test_two_nodes():
     assert losses("nodes") == pytest.approx(losses(run("train", flags)), rel=1e-4)
 
 
-def test_the_reward_is_averaged_over_all_processes_chosen_samples():
-    flags = f"{QUICK} --task canny --objective reward --steps 4 --batch-size 4"
+@pytest.mark.parametrize("objective", ["reward", "guided-reward --lr 1e-4 --sampler-steps 2"])
+def test_the_reward_is_averaged_over_all_processes_chosen_samples(objective):
+    flags = f"{QUICK} --task canny --objective {objective} --steps 4 --batch-size 4"
     one, four = lines(run("train", flags) / "log.jsonl"), lines(finish("train", flags, "four", 4) / "log.jsonl")
     assert any(row["reward_loss"] for row in one)
     for key in ("reward_loss", "loss", "grad_norm"):

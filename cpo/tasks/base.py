@@ -140,6 +140,12 @@ class Task(ABC):
         """For ControlNet++: the reward model's differentiable output on the estimates, and its target."""
         raise NotImplementedError
 
+    def sample_reward(
+        self, model: Network, samples: Tensor, real: Tensor, labels: list[Label]
+    ) -> tuple[Tensor, Tensor]:
+        """The same for generated images, which share only their labels with the real ones."""
+        return self.reward(model, samples, real, labels)
+
     def usable(self, label: Label, target: Label) -> bool:
         """Whether there is anything to follow."""
         return True

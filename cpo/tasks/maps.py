@@ -1,7 +1,5 @@
 """Edges and depth. A label is a uint8 map, white for an edge or for what is near."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -15,7 +13,8 @@ from cpo.runtime import hub
 from cpo.runtime.hub import Network
 from cpo.settings import Json
 from cpo.tasks import edge_nets
-from cpo.tasks.base import Label, Statistics, Task, weighted_mean
+from cpo.tasks.base import DETECTORS, Label, Statistics, Task, weighted_mean
+from cpo.tasks.canny import OpenCVCanny, soft_edges
 
 PAPER = 192  # A drawing that is mostly brighter than this has dark lines.
 OPENCV = "opencv:100,200"  # The Canny detector of diffusers' examples and of most ControlNet preprocessors.
@@ -49,19 +48,6 @@ class Lines(Map):
             grey = images.rgb(image, "white").convert("L")
         is_on_paper = np.median(np.asarray(grey)) >= PAPER
         return ImageOps.invert(grey) if is_on_paper else grey
-
-
-class OpenCVCanny(NamedTuple):
-    """cv2.Canny on the colour image. Its thresholds are gradients of 8-bit levels, and it does not blur first."""
-
-    low: float
-    high: float
-
-    def edges(self, pictures: Tensor) -> list[np.ndarray]:
-        import cv2
-
-        levels = (255 * pictures).round().byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()
-        return [cv2.Canny(picture, self.low, self.high) for picture in levels]
 
 
 class Canny(Lines):
@@ -153,6 +139,13 @@ class Canny(Lines):
             not isinstance(model, OpenCVCanny), "OpenCV's Canny has no gradient. Use --reward-model kornia:0.1,0.2."
         )
         return model(estimates)[0], model(real)[0]
+
+    def sample_reward(
+        self, model: Network, samples: Tensor, real: Tensor, labels: list[Label]
+    ) -> tuple[Tensor, Tensor]:
+        """A sample need not have the real image's contrast, so compare edges, as the labels' detector finds them."""
+        detector = model if self.s.detector in DETECTORS else self.model(self.s.detector)
+        return soft_edges(detector, samples), self.tensor(labels)
 
     def compare(self, targets: list[np.ndarray], found: list[np.ndarray]) -> list[tuple[int, int]]:
         count = np.count_nonzero
