@@ -17,8 +17,9 @@ lint: .venv/installed-for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# The server starts in the project's folder, so that the notebooks' links to the docs and the code open.
 notebooks: .venv/installed
-	$(BIN)/jupyter lab notebooks
+	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks
 
 .venv/installed: requirements.txt
 	$(PYTHON) -m venv .venv

@@ -25,6 +25,7 @@ import diffusers
 import numpy as np
 import published
 import random_stack
+import tables
 import torch
 import tyro
 from torch import Tensor, nn
@@ -39,7 +40,6 @@ from cpo.backbones import Backbone, files
 from cpo.data.examples import Example
 from cpo.models import Model
 from cpo.objectives import Models
-from cpo.report import markdown_table
 from cpo.runtime import hub
 from cpo.runtime.distributed import World
 from cpo.runtime.hub import Network
@@ -247,22 +247,6 @@ def published_sampling(ledger: Ledger) -> dict[str, Count]:
     return {"published_sample": ledger.count(sample, IMAGES)}
 
 
-TITLES = {
-    "published_train": f"Published training step of {TRIPLETS}",
-    "train": "CPO, first epoch",
-    "train_cached": "CPO, later epochs",
-    "train_shared": "CPO, `--regulariser shared`, first epoch",
-    "train_shared_cached": "CPO, `--regulariser shared`, later epochs",
-    "guided": "Guided, first epoch",
-    "guided_cached": "Guided, later epochs",
-    "published_train_one": "Published training step of 1",
-    "train_one": "CPO",
-    "train_one_recomputed": "CPO, activations recomputed",
-    "published_sample": f"Stock pipeline, {IMAGES} images",
-    "sample": "Ours",
-}
-
-
 def main(out: Path) -> None:
     """Count, and write counts.json to the folder `out`."""
     counts: dict[str, Count] = {}
@@ -274,12 +258,7 @@ def main(out: Path) -> None:
     results["train_tflop_shared"] = results.pop("train_shared_tflop")
     results["smallest_peak_gib"] = counts["train_one_recomputed"].peak_gib
     write_json(out / "counts.json", results)
-
-    rows = []
-    for name, title in TITLES.items():
-        tflop, operators, moved, peak = counts[name]
-        rows.append([title, f"{tflop:.2f}", f"{operators:,}", f"{moved:,.0f}", f"{peak:.1f}"])
-    print(markdown_table(["Counted", "TFLOP an example", "Operators", "GB moved", "Peak GiB"], rows))
+    print(tables.counts(results))
 
 
 if __name__ == "__main__":

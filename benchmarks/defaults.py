@@ -4,7 +4,7 @@
     python benchmarks/defaults.py mistakes    # the same with ten times the learning rate, and five times the steps
     python benchmarks/defaults.py drawings    # the drawn tasks as folders, and the docs' brightness plug-in
 
-Each prints a table of docs/results.md.
+Each stores its rows in benchmarks/results/, from where tables.py puts them in docs/results.md.
 """
 
 import re
@@ -16,25 +16,24 @@ from typing import Literal
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import pyarrow.parquet as pq
+import tables
 import tyro
 
 import cpo
 from cpo import miniature
 from cpo.errors import UserError
 from cpo.miniature import scenes
-from cpo.report import derived, markdown_table, number
+from cpo.report import derived
 from cpo.runtime.runs import read_settings
+from cpo.runtime.writing import write_json
 from cpo.settings import Json
 
 EXTENDING = Path(__file__).resolve().parents[1] / "docs/extending.md"
 PICTURES = 300
 SEEDS = (0, 1, 2)
 PHOTOS: Json = {"task": "canny", "tiny": True, "base_model": miniature.PHOTOS}
-FIXED_RATE: Json = {
-    "recipe": "paper",
-    "beta": "auto",
-    "margin": "auto",
-}  # No anchor and no choice, at a rate tuned by task.
+# No anchor and no choice, at a rate tuned by task.
+FIXED_RATE: Json = {"recipe": "paper", "beta": "auto", "margin": "auto"}
 
 
 def photographs(flowers: Path, folder: Path) -> Path:
@@ -63,38 +62,43 @@ def trained(out: Path, **flags: object) -> Path | None:
     return out / "controlnet" if (out / "controlnet").exists() else None
 
 
-def compare(
-    models: dict[str, Path | None], key: str = "score", start: object = "start", **flags: object
-) -> list[list[str]]:
+def compare(models: dict[str, Path | None], key: str = "score", start: object = "start", **flags: object) -> list[Json]:
     published = {name: model for name, model in models.items() if model}
     results = cpo.evaluate(**flags, controlnet=[start, *published.values()], labels=["start", *published])
-    first = results["rows"][0]
-    rows = []
-    for row in results["rows"]:
-        control = [number(row, column) for column in (key, derived(key, "difference"))]
-        quality = [f"{row['fid']:.4g}", f"{row['fid'] / first['fid']:.3f}", f"{row['colour_shift']:.1f}"]
-        rows.append([row["label"], *control, *quality])
-    return rows + [[name, "nothing published", *"----"] for name in models if name not in published]
+    rows = [
+        {
+            "label": row["label"],
+            "score": row[key],
+            "difference": row[derived(key, "difference")],
+            "difference_ci": row[derived(key, "difference") + "_ci"],
+            "fid_ratio": row["fid"] / results["rows"][0]["fid"],
+            "colour_shift": row["colour_shift"],
+        }
+        for row in results["rows"]
+    ]
+    return rows + [{"label": name} for name in models if name not in published]
 
 
-def on_flowers(part: str, flowers: Path, work: Path) -> list[list[str]]:
+def on_flowers(part: str, flowers: Path, work: Path) -> list[Json]:
     folder = photographs(flowers, work / "photos")
     models: dict[str, Path | None] = {}
-    for seed in SEEDS if part == "flowers" else SEEDS[:1]:
-        triplets = cpo.curate(**PHOTOS, data=folder, seed=seed, out=work / f"triplets-{seed}").folder
-        for objective, data in (("cpo", triplets), ("guided", folder)):
-            flags: Json = PHOTOS | {"objective": objective, "data": data, "seed": seed}
+    for objective in ("cpo", "guided", "guided-reward") if part == "flowers" else ("cpo", "guided"):
+        for seed in SEEDS if part == "flowers" else SEEDS[:1]:
+            flags: Json = PHOTOS | {"objective": objective, "data": folder, "seed": seed}
+            if objective == "cpo":
+                flags["data"] = cpo.curate(**flags, out=work / f"triplets-{seed}").folder
             run = work / f"{objective}-{seed}"
-            models[f"{objective}, seed {seed}"] = trained(run, **flags)
-            if part == "mistakes":
-                usual = read_settings(run)
-                for name, factor in (("lr", 10), ("steps", 5)):
-                    changed = flags | {name: factor * usual[name]}
-                    models[f"{objective}, {factor} x {name}"] = trained(work / f"{objective}-{name}", **changed)
+            usual = trained(run, **flags)
+            if part == "flowers":
+                models[f"{objective}, seed {seed}"] = usual
+                continue
+            for name, factor in (("lr", 10), ("steps", 5)):
+                changed = flags | {name: factor * read_settings(run)[name]}
+                models[f"{objective}, {factor} x {name}"] = trained(work / f"{objective}-{name}", **changed)
     return compare(models, **PHOTOS, data=flowers / "test.parquet", out=work / "scores")
 
 
-def on_drawings(work: Path) -> list[list[str]]:
+def on_drawings(work: Path) -> list[Json]:
     folder, plugin, rows = drawings(work / "drawings"), work / "brightness.py", []
     plugin.write_text(re.findall(r"```python\n(.*?)```", EXTENDING.read_text(), re.DOTALL)[1])
     for task in ("pose", "ade20k", "canny", "brightness"):
@@ -111,9 +115,12 @@ def on_drawings(work: Path) -> list[list[str]]:
             "CPO, defaults": trained(work / f"{task}-cpo", **training),
             "guided, defaults": trained(work / f"{task}-guided", **training, objective="guided"),
         }
+        if task in ("ade20k", "canny"):  # The others have no reward.
+            rewarded = flags | source | {"objective": "guided-reward"}
+            models["guided-reward, defaults"] = trained(work / f"{task}-guided-reward", **rewarded)
         key = "mean_oks" if task == "pose" else "score"
         scored = compare(models, key, start, **flags, data="scenes:test", out=work / f"{task}-scores")
-        rows += [[f"{task}: {name}", *cells] for name, *cells in scored]
+        rows += [row | {"task": task} for row in scored]
     return rows
 
 
@@ -125,7 +132,8 @@ def main(
 ) -> None:
     """Train with every default, and score on the test split."""
     rows = on_drawings(work) if part == "drawings" else on_flowers(part, flowers, work)
-    print("\n" + markdown_table(["", "score", "difference", "FID", "of the start's", "colour shift"], rows))
+    write_json(tables.RESULTS / f"{part}.json", {"rows": rows})
+    print("\n" + tables.defaults(part))
 
 
 if __name__ == "__main__":

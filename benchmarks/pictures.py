@@ -1,4 +1,4 @@
-"""The README's two pictures, from the ControlNets that benchmarks/study.py chose.
+"""The README's picture, from the models and the settings that benchmarks/study.py chose.
 
 python benchmarks/pictures.py --flowers flowers
 """
@@ -11,54 +11,48 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import numpy as np
 import tyro
-from study import Study, case_named
+from study import STOCK, Study, case_named, sampling
 
 import cpo
 from cpo import plots
 from cpo.data.examples import Example
-from cpo.interactive import Loaded
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 
 
-def before_and_after(name: str, flowers: Path, work: Path) -> tuple[Loaded, Loaded]:
-    study = Study(case_named(name, flowers), work / name)
-    flags = study.flags | study.case.test
-    return cpo.load(**flags), cpo.load(**flags, controlnet=study.tune_all()["cpo"]["best"]["model"])
-
-
-def draw(models: tuple[Loaded, Loaded], examples: list[Example], condition: str, titles: list[str], file: str) -> None:
-    rows = [[example.c for example in examples], *(model.generate(examples) for model in models)]
-    plots.save(plots.grid(rows, titles, [condition, "before", "after CPO"]), DOCS / file)
-
-
-def poses(models: tuple[Loaded, Loaded]) -> None:
-    """The five test poses that the start follows worst."""
-    start, _ = models
-    examples = start.examples(start.data.count)
-    worst = np.argsort(start.score(examples, start.generate(examples)))[:5]
-    draw(models, [examples[i] for i in worst], "pose", [""] * 5, "before_after.png")
-
-
-def flowers_picture(models: tuple[Loaded, Loaded], licence: str) -> None:
-    """Of each kind of flower, the test photograph at the lower quartile of edge pixels. No model has a say."""
-    start, _ = models
-    examples = start.examples(start.data.count)
+def typical(examples: list[Example]) -> list[Example]:
+    """Of each kind of flower, the photographs a tenth and a third of the way up in edge pixels. No model has a say."""
     chosen = []
     for prompt in sorted({example.prompt for example in examples}):
         kind = sorted((e for e in examples if e.prompt == prompt), key=lambda example: np.count_nonzero(example.c))
-        chosen.append(kind[len(kind) // 4])
-    draw(models, chosen, "edges", [example.prompt.split()[-1] for example in chosen], "flowers.png")
-    credits = {
-        name: f"[{who}]({where})" for name, who, where in re.findall(r"(\S+) CC-BY by (.*) - (http\S+)", licence)
-    }
-    print("Photographs by", ", ".join(credits[example.id] for example in chosen))
+        chosen += [kind[len(kind) // 10], kind[len(kind) // 3]]
+    return chosen
 
 
 def main(flowers: Path = Path("flowers"), work: Path = Path("runs/study")) -> None:
-    """Write docs/before_after.png and docs/flowers.png, and print the photographers' credits."""
-    poses(before_and_after("pose", flowers, work))
-    flowers_picture(before_and_after("flowers", flowers, work), (flowers / "LICENSE.txt").read_text("utf-8"))
+    """Write docs/flowers.png, and print the photographers' credits."""
+    study = Study(case_named("flowers", flowers), work / "flowers")
+    flags = study.case.flags | study.case.test
+    start = cpo.load(**flags)
+    examples = typical(start.examples(start.data.count))
+
+    shown = [
+        ("Untrained", "start", STOCK),
+        ("CPO", "cpo", STOCK),
+        ("Untrained, at its best settings", "start", study.chosen("start")),
+        ("Guided reward, at its best settings", "guided_reward", study.chosen("guided_reward")),
+    ]
+    rows, captions = [[example.c for example in examples]], ["Edges"]
+    for title, method, point in shown:
+        controlnet = study.model(method, study.chosen(method))["controlnet"]
+        model = cpo.load(**flags, controlnet=controlnet, **sampling(point))
+        rows.append(model.generate(examples))
+        captions.append(f"{title}: F1 {np.mean(model.score(examples, rows[-1])):.0f}")
+    plots.save(plots.grid(rows, [example.prompt.split()[-1] for example in examples], captions), DOCS / "flowers.png")
+
+    licence = re.findall(r"(\S+) CC-BY by (.*) - (http\S+)", (flowers / "LICENSE.txt").read_text("utf-8"))
+    credits = {name: f"[{who}]({where})" for name, who, where in licence}
+    print("Photographs by", ", ".join(credits[example.id] for example in examples))
 
 
 if __name__ == "__main__":

@@ -30,6 +30,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import datasets
 import numpy as np
 import published
+import tables
 import torch
 import tyro
 from PIL import Image
@@ -40,7 +41,6 @@ import cpo
 from cpo import miniature
 from cpo.data.examples import Example
 from cpo.interactive import Loaded
-from cpo.report import markdown_table
 from cpo.runtime import hub
 from cpo.runtime.hub import Network
 from cpo.runtime.writing import write_json
@@ -49,12 +49,6 @@ from cpo.training.monitor import Monitor
 
 WARM_UP = 2  # Steps at the start of a run that are not timed.
 READ_AHEAD = 4  # Steps that are planned but never taken, so that the last timed ones still read data.
-TITLES = {
-    "train": "training, triplets/s",
-    "train_shared": "training with --regulariser shared",
-    "train_first_epoch": "training in the first epoch",
-    "sample": "sampling, images/s",
-}
 
 
 @dataclass(frozen=True)
@@ -247,14 +241,7 @@ class Benchmark:
 
 
 def show(results: Json) -> None:
-    rows = []
-    for key in (key.removesuffix("_ratios") for key in results if key.endswith("_ratios")):
-        name, _, triplets = key.partition("_at_")
-        title = TITLES[name] + (f", {triplets or 8} a step" if name != "sample" else "")
-        ratios = results[f"{key}_ratios"]
-        medians = [f"{results[key + suffix]:.3g}" for suffix in ("_baseline", "", "_ratio")]
-        rows.append([title, *medians, f"{min(ratios):.2f} to {max(ratios):.2f}", str(len(ratios))])
-    print("\n" + markdown_table(["", "published", "ours", "ratio", "range", "rounds"], rows) + "\n")
+    print(f"\n{tables.speed(results)}\n")
     for key, value in results.items():
         if key.endswith(("_share", "_seconds")) or key.startswith("peak_gib"):
             print(f"{key}: {value:.3g}")

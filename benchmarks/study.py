@@ -1,59 +1,80 @@
-"""The study behind docs/results.md and the notebooks, run through the real stages on the miniatures.
+"""The study behind docs/results.md, run through the real stages on the miniatures.
 
-    python benchmarks/study.py --flowers flowers     # run it again to resume
-    python benchmarks/study.py --case pose
+    python benchmarks/study.py --flowers flowers     # Run it again to resume.
+    python benchmarks/study.py --case pose           # Cases may run side by side.
 
 Every choice is made on a tuning split, with seed 0. Only what was chosen is scored on the test split.
 """
 
 import json
 import math
+import statistics
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+import numpy as np
+import published
+import torch
 import tyro
+from cpo.stages.evaluate import error_reduction
 
 import cpo
-from cpo import miniature, study_results
-from cpo.runtime.writing import write, write_json
+from cpo import images, miniature, presets, study_results
+from cpo.metrics import bootstrap, scoring
+from cpo.metrics.quality import Quality, colour_shift, frechet_distance, mean_colour
+from cpo.models import Model
+from cpo.runtime import hub
+from cpo.runtime.writing import write_json
 from cpo.settings import Json
 from cpo.tasks import TASKS
+from cpo.tasks.base import Statistics
 
 GENERATIONS = 2048  # What curation may spend: 2,048 triplets, or 102 best-of-20 pairs.
-STOPS = (40, 80, 120)  # The steps at which a method may stop.
 SEEDS = (0, 1, 2)
-MOST_TRIALS = 10
-FID_ALLOWANCE = 1.5  # A trial may be chosen only if its FID is at most this many times the start's.
-ENOUGH = 0.9  # The share of CPO's gain that a cheap recipe must keep.
+MOST_RUNS = 20  # Training runs in one method's search.
+PENALTY = 3  # In the search, 1% of FID above the start's costs this many points of error reduction.
+TOLERANCE = 0.75  # The search moves only for this many points.
 LOW_NOISE = Path(__file__).with_name("low_noise.py")
 
-LADDERS: dict[str, list[float]] = {
-    "lr": [1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3],
-    "beta": [0.8, 4, 20, 100, 500, 2500, 12_500, 62_500],
-    "reward_weight": [0.05, 0.5, 5, 50, 500, 5000],
+STOCK: Json = {"cfg": 2, "control_scale": 1, "control_side": "both"}
+LADDERS: dict[str, list[float]] = {  # Those that need no further training run come first.
+    "cfg": [1, 1.25, 1.5, 2, 3, 4, 5.5, 7.5, 10],
+    "control_scale": [0.5, 0.65, 0.8, 1, 1.25, 1.5, 2, 2.5, 3, 4],
+    "steps": [15, 30, 60, 120, 240],
+    "lr": [1e-7, 3e-7, 1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2],
+    "beta": [0.032, 0.16, 0.8, 4, 20, 100, 500, 2500, 12_500, 62_500, 312_500],
+    "margin": [0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1],
+    "guidance_weight": [0.25, 0.5, 1, 1.8, 3, 4.5, 7, 10],
+    "reward_weight": [0.005, 0.05, 0.5, 5, 50, 500, 5000, 50_000, 500_000],
 }
+OWN_LADDERS = {"guided_reward": {"reward_weight": [0.03, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16]}}  # It weighs a logarithm.
 
-
-class Thrift(NamedTuple):
-    """A cheaper way to run CPO. Each also shares the regulariser's pass."""
-
-    triplets: int
-    sampler_steps: int  # For the losers.
-    share_of_steps: float
-
-
-THRIFTS = [  # Cheapest first.
-    Thrift(256, 3, 2 / 3),
-    Thrift(512, 3, 1),
-    Thrift(512, 5, 1),
-    Thrift(512, 10, 1),
-    Thrift(1024, 10, 1),
-]
+# Each method's fixed flags, and where its search begins.
+NO_VALIDATION: Json = {"val_data": "none", "save_every": LADDERS["steps"][0], "keep": 16}
+FLAGS: dict[str, Json] = {
+    "cpo_paper": {"objective": "cpo", "recipe": "paper"} | NO_VALIDATION,
+    "cpo": {"objective": "cpo", "recipe": "measured"},
+    "dpo": {"objective": "dpo", "recipe": "paper"} | NO_VALIDATION,
+    "reward": {"objective": "reward", "recipe": "paper"} | NO_VALIDATION,
+    "guided": {"objective": "guided", "recipe": "measured"} | NO_VALIDATION,
+    "guided_reward": {"objective": "guided-reward", "recipe": "measured"} | NO_VALIDATION,
+}
+FIRST: dict[str, Json] = {
+    "start": {},
+    "cpo_paper": {"steps": 60, "lr": 3e-4, "beta": 20, "margin": 0.03},
+    "cpo": {},  # Our defaults, which measure and choose for themselves.
+    "dpo": {"steps": 60, "lr": 1e-4, "beta": 500},
+    "reward": {"steps": 60, "lr": 3e-4, "reward_weight": 50},
+    "guided": {"steps": 60, "lr": 1e-3, "guidance_weight": 1.8},
+    "guided_reward": {"steps": 120, "lr": 3e-3, "guidance_weight": 1.8, "reward_weight": 2},
+}
 
 
 @dataclass
@@ -63,40 +84,133 @@ class Case:
     tuning: Json
     test: Json
     key: str = "score"
-    training_flags: Json = field(default_factory=dict)
 
 
 def case_named(name: str, flowers: Path) -> Case:
     if name == "flowers":
         return Case(
-            flags={"task": "canny", "base_model": miniature.PHOTOS},
+            flags={"task": "canny", "tiny": True, "base_model": miniature.PHOTOS},
             train=str(flowers / "train.parquet"),
-            tuning={"data": flowers / "validation.parquet", "limit": 128},
+            tuning={"data": flowers / "validation.parquet"},
             test={"data": flowers / "test.parquet"},
-            training_flags={"hold_out": 0},
         )
     key = "mean_oks" if name == "pose" else "score"  # Pose AP is too near 100 to choose by.
-    return Case({"task": name}, "scenes:train", {"data": "scenes-128:tuning"}, {"data": "scenes-256:test"}, key)
+    flags = {"task": name, "tiny": True}
+    return Case(flags, "scenes:train", {"data": "scenes-128:tuning"}, {"data": "scenes-256:test"}, key)
 
 
-def neighbours(point: Json) -> list[Json]:
-    """One rung up and one down, on each ladder."""
-    found = []
-    for name, value in point.items():
-        ladder = LADDERS[name]
-        rung = ladder.index(value)
-        found += [point | {name: ladder[other]} for other in (rung - 1, rung + 1) if 0 <= other < len(ladder)]
-    return found
+def sampling(point: Json) -> Json:
+    return {name: point[name] for name in STOCK}
+
+
+def training(point: Json) -> Json:
+    """The values that make a training run. Its checkpoints serve for every number of steps."""
+    return {name: value for name, value in point.items() if name not in (*STOCK, "steps")}
 
 
 def spelled(values: Json) -> str:
-    return ",".join(f"{name}={Path(str(value)).name}" for name, value in values.items())
+    return ",".join(f"{name}={value}" for name, value in values.items())
+
+
+def neighbours(point: Json, ladders: dict[str, list[float]]) -> Iterator[Json]:
+    """One rung along each ladder, cheapest first, and the pairs of moves that make up for each other."""
+
+    def moved(point: Json, name: str, rungs: int) -> list[Json]:
+        rung = ladders[name].index(point[name]) + rungs
+        return [point | {name: ladders[name][rung]}] if 0 <= rung < len(ladders[name]) else []
+
+    other_side = point | {"control_side": "both" if point["control_side"] == "prompted" else "prompted"}
+    yield other_side
+    yield from moved(other_side, "cfg", -1 if point["control_side"] == "both" else 1)
+    for name in filter(point.__contains__, ladders):
+        for rungs in (1, -1):
+            for near in moved(point, name, rungs):
+                yield near
+                if name == "cfg":
+                    yield from moved(near, "control_scale", -rungs)
+                if name in ("lr", "margin") and rungs == 1:
+                    yield from moved(near, "steps", -1)
+
+
+def climb(firsts: list[Json], ladders: dict[str, list[float]], trial: Callable[[Json, float], Json]) -> Json:
+    """From each first point, move to a better neighbour until there is none. Choose the best at the start's FID.
+
+    `trial` scores a point, given the merit that it must beat to matter.
+    """
+    trials: dict[str, Json] = {}
+    runs, ends, is_a_peak = set(), [], True
+
+    def within_fid() -> list[Json]:
+        return [one for one in trials.values() if one.get("fid_ratio", math.inf) <= 1]
+
+    def visit(point: Json) -> Json:
+        runs.add(spelled(training(point)))
+        trials[spelled(point)] = trial(point, max((one["merit"] for one in within_fid()), default=-math.inf))
+        return trials[spelled(point)]
+
+    for first in firsts:
+        here = visit(first)
+        while untried := [point for point in neighbours(here["point"], ladders) if spelled(point) not in trials]:
+            allowed = [point for point in untried if len(runs) < MOST_RUNS or spelled(training(point)) in runs]
+            if not allowed:
+                is_a_peak = False
+                break
+            found = visit(allowed[0])
+            if found["merit"] > here["merit"] + TOLERANCE:
+                here = found
+        ends.append(here["point"])
+    chosen = max(within_fid() or trials.values(), key=lambda one: one["merit"])
+    return {"chosen": chosen, "ends": ends, "trials": len(trials), "runs": len(runs), "is_a_peak": is_a_peak}
+
+
+class Split:
+    """Scores many models on one split, with the models and the real images' features loaded once."""
+
+    def __init__(self, flags: Json, key: str) -> None:
+        self.loaded, self.key = cpo.load(**flags), key
+        s, task = self.loaded.s, self.loaded.task
+        self.examples = self.loaded.examples(self.loaded.data.count)
+        self.quality = Quality(s.fid_model, "none", self.loaded.backbone.device, s.resolution)
+        self.real = self.features([np.array(task.framed(example.original)) for example in self.examples])
+        self.weights = bootstrap.weights(
+            len(self.examples), 0
+        )  # The same resamples for all, so differences are paired.
+        self.oracle = self.resampled(scoring.oracle(task, self.examples))
+
+    def features(self, pictures: list[np.ndarray]) -> np.ndarray:
+        parts = (self.quality.measure(pictures[start : start + 32]) for start in range(0, len(pictures), 32))
+        return np.concatenate([np.array(part.features) for part in parts])
+
+    def resampled(self, found: list[Statistics]) -> np.ndarray:
+        """The score on the prompts, and then on each resample of them."""
+        return self.loaded.task.score([[one] for one in found], self.weights)[self.key]
+
+    def scores(self, pictures: list[np.ndarray]) -> np.ndarray:
+        return self.resampled(scoring.control(self.loaded.task, self.examples, pictures))
+
+    def fid(self, pictures: list[np.ndarray]) -> float:
+        return frechet_distance(self.features(pictures), self.real)
+
+    def pictures(self, controlnet: str, setting: Json) -> list[np.ndarray]:
+        backbone = self.loaded.backbone
+        backbone.s = replace(backbone.s, control_scale=setting["control_scale"], control_side=setting["control_side"])
+        self.loaded.model = Model(backbone, backbone.load_controlnet(presets.controlnet(self.loaded.s, controlnet)))
+        return self.loaded.generate(self.examples, cfg=setting["cfg"])
+
+    @torch.no_grad()
+    def through_the_vae(self) -> list[np.ndarray]:
+        """The real images, encoded and decoded: what a perfect denoiser would give."""
+        backbone, pictures = self.loaded.backbone, []
+        for example in self.examples:
+            decoded = backbone.decode(backbone.encode(images.to_tensor([example.image], backbone.device), 0.0))
+            pictures.append((255 * decoded[0].clamp(0, 1)).round().byte().permute(1, 2, 0).contiguous().numpy())
+        return pictures
 
 
 class Study:
     def __init__(self, case: Case, work: Path) -> None:
         self.case, self.work, self.task = case, work, case.flags["task"]
-        self.flags = case.flags | {"tiny": True}
+        self.methods = [name for name in FIRST if "reward" not in name or self.task != "pose"]  # Pose has no reward.
 
     def once(self, name: str, work: Callable[[], Json]) -> Json:
         path = self.work / "done" / f"{name}.json"
@@ -104,240 +218,211 @@ class Study:
             write_json(path, work())
         return dict(json.loads(path.read_bytes()))
 
-    def run(self, name: str, stage: Callable[..., object], **flags: object) -> str:
-        """Run a stage, unless it has finished before. Returns its folder."""
+    def run(self, folder: str, stage: Callable[..., object], **flags: object) -> Json:
+        """Run a stage, unless it has finished before. Returns its folder and its processor time."""
 
         def work() -> Json:
-            stage(**self.flags | self.case.training_flags | flags, out=self.work / name)
-            return {}
+            started = time.process_time()
+            stage(**self.case.flags | flags, out=self.work / folder)
+            return {"seconds": time.process_time() - started}
 
-        self.once(name, work)
-        return str(self.work / name)
+        return self.once(f"{folder}-{flags.get('steps')}", work) | {"folder": str(self.work / folder)}
 
-    def curate(self, name: str, objective: str, pairs: int, **flags: object) -> str:
-        return self.run(f"curate-{name}", cpo.curate, objective=objective, data=self.case.train, limit=pairs, **flags)
+    def curate(self, objective: str, seed: int, name: str = "", **flags: object) -> Json:
+        limit = GENERATIONS // 20 if objective == "dpo" else GENERATIONS
+        flags |= {"objective": objective, "data": self.case.train, "limit": limit, "seed": seed}
+        return self.run(f"curate-{name or objective}-{seed}", cpo.curate, **flags)
 
-    def train(self, name: str, flags: Json, seed: int = 0) -> str:
-        flags = flags | {
-            "recipe": "paper",
-            "seed": seed,
-            "val_data": "none",
-            "save_every": STOPS[0],
-            "keep": len(STOPS),
-        }
-        return self.run(f"train/{name}-seed{seed}", cpo.train, **flags)
-
-    def evaluate(self, split: Literal["tuning", "test"], models: list[str], **flags: object) -> Json:
-        """Images are kept, so a model is sampled once however often it is scored."""
-        data = self.case.tuning if split == "tuning" else self.case.test
-        return cpo.evaluate(**self.flags | data | flags, controlnet=models, clip_model="none", out=self.work / split)
-
-    def on_tuning(self, name: str, model: str) -> Json:
-        def work() -> Json:
-            (row,) = self.evaluate("tuning", [model])["rows"]
-            return {"score": row[self.case.key], "fid": row["fid"]}
-
-        return self.once(f"tuning/{name}", work)
+    def model(self, method: str, point: Json, seed: int = 0, name: str = "", **changes: object) -> Json:
+        """A method's ControlNet at a point of its search, with the time of its whole job."""
+        if method == "start":
+            return {"controlnet": "start", "seconds": 0.0}
+        flags, curated = FLAGS[method] | training(point) | {"seed": seed}, {"seconds": 0.0}
+        if flags["objective"] in ("cpo", "dpo"):
+            curated = self.curate(flags["objective"], seed)
+            flags |= {"data": curated["folder"]}
+        else:
+            flags |= {"data": self.case.train, "limit": GENERATIONS}
+        folder = f"train/{name or method}-{spelled(training(point))}-seed{seed}"
+        if "steps" not in point:
+            trained = self.run(folder, cpo.train, **flags | changes)
+            return {"controlnet": f"{trained['folder']}/controlnet", "seconds": curated["seconds"] + trained["seconds"]}
+        checkpoint = self.work / folder / f"checkpoint-{point['steps']}"
+        if seed == 0 and checkpoint.exists():  # The search has been here, perhaps on its way to more steps.
+            return {"controlnet": f"{checkpoint}/controlnet"}
+        trained = self.run(folder, cpo.train, **flags | changes, steps=point["steps"], batch_size=16)
+        return {"controlnet": f"{checkpoint}/controlnet", "seconds": curated["seconds"] + trained["seconds"]}
 
     # Tuning
 
-    def trial(self, method: str, fixed: Json, values: Json, to_beat: float) -> Json:
-        """Train to the last stop, and find the best stop whose images are good enough."""
-        name = f"{method}-{spelled(values)}"
-        folder = self.train(name, fixed | values | {"steps": STOPS[-1]})
-        models = {step: f"{folder}/checkpoint-{step}/controlnet" for step in STOPS}
+    @cached_property
+    def tuning_split(self) -> Split:
+        return Split(self.case.flags | self.case.tuning, self.case.key)
 
-        def control() -> Json:
-            rows = self.evaluate("tuning", list(models.values()), fid_model="none")["rows"]
-            return {"scores": [row[self.case.key] for row in rows]}
-
-        trial: Json = {"values": values} | self.once(f"tuning/{name}", control)
-        for score, step in sorted(zip(trial["scores"], STOPS, strict=True), reverse=True):
-            if score > to_beat:  # FID is slow, so it is measured only where it could decide.
-                fid = self.on_tuning(f"{name}-{step}", models[step])["fid"]
-                if fid <= FID_ALLOWANCE * self.on_tuning("start", "start")["fid"]:
-                    return trial | {"score": score, "fid": fid, "steps": step, "model": models[step]}
-        return trial
-
-    def tune(self, method: str, fixed: Json, first: Json) -> Json:
-        """Climb the ladders until the best trial has no better neighbour, or the trials run out."""
-        trials = [self.trial(method, fixed, first, -math.inf)]
-        while True:
-            best = max(trials, key=lambda trial: trial.get("score", -math.inf))
-            tried = [trial["values"] for trial in trials]
-            untried = [values for values in neighbours(best["values"]) if values not in tried]
-            if not untried or len(trials) == MOST_TRIALS:
-                return {"trials": trials, "best": best, "is_a_peak": not untried, "fixed": fixed}
-            trials.append(self.trial(method, fixed, untried[0], best.get("score", -math.inf)))
-
-    def seeds(self, method: str, tuned: Json, starts: list[str] | None = None, **changes: object) -> list[str]:
-        """One ControlNet a seed, at the tuned settings. Unchanged, the chosen trial is seed 0's."""
-        best = tuned["best"]
-        chosen = tuned["fixed"] | best["values"] | {"steps": best["steps"]}
-        models = []
-        for seed in SEEDS:
-            flags = chosen | changes | ({"controlnet": starts[seed]} if starts else {})
-            if seed == 0 and flags == chosen:
-                models.append(best["model"])
-            else:
-                models.append(f"{self.train(method, flags, seed)}/controlnet")
-        return models
-
-    def share_kept(self, tuned: Json, score: float) -> float:
-        """Of the gain of CPO's best trial."""
-        start = self.on_tuning("start", "start")["score"]
-        return float((score - start) / (tuned["best"]["score"] - start))
-
-    def gentlest(self, tuned: Json) -> Json:
-        """The best of CPO's trials that keeps enough of the gain at no worse FID than the start's; else the best."""
-        stops = [
-            (score, step, trial["values"])
-            for trial in tuned["trials"]
-            for score, step in zip(trial["scores"], STOPS, strict=True)
-            if self.share_kept(tuned, score) >= ENOUGH
-        ]
-        for _, step, values in sorted(stops, key=lambda stop: -stop[0]):
-            name = f"cpo-{spelled(values)}"
-            model = self.work / f"train/{name}-seed0/checkpoint-{step}/controlnet"
-            if self.on_tuning(f"{name}-{step}", str(model))["fid"] <= self.on_tuning("start", "start")["fid"]:
-                return dict(values, steps=step)
-        return dict(tuned["best"]["values"], steps=tuned["best"]["steps"])
-
-    def cheapest(self, tuned: Json) -> Json:
-        """The first thrift that keeps enough of the gain at no worse FID than the start's; failing that, the gain."""
-        base, start, trials = self.gentlest(tuned), self.on_tuning("start", "start"), []
-        for thrift in THRIFTS:
-            curation = f"{thrift.triplets}-{thrift.sampler_steps}"
-            data = self.curate(f"cpo-{curation}", "cpo", thrift.triplets, sampler_steps=thrift.sampler_steps)
-            values = base | {"steps": round(base["steps"] * thrift.share_of_steps), "regulariser": "shared"}
-            name, flags = f"cheap-{curation}-{spelled(values)}", values | {"data": data}
-            trial = self.on_tuning(name, f"{self.train(name, tuned['fixed'] | flags)}/controlnet")
-            trial |= thrift._asdict() | {"values": values, "name": name, "flags": flags}
-            trial["kept"] = self.share_kept(tuned, trial["score"])
-            trials.append(trial)
-            if trial["kept"] >= ENOUGH and trial["fid"] <= start["fid"]:
-                return {"trials": trials, "chosen": trial}
-        return {"trials": trials, "chosen": max(trials, key=lambda trial: min(trial["kept"], ENOUGH))}
-
-    # The study
-
-    def tune_all(self) -> Json:
-        fixed: dict[str, Json] = {
-            "cpo": {"data": self.curate("cpo", "cpo", GENERATIONS), "margin": 0.1},
-            "dpo": {"data": self.curate("dpo", "dpo", GENERATIONS // 20)},
-            "reward": {"data": self.case.train},
-            "diffusion": {"data": self.case.train},
-        }
-        tuned = {
-            objective: self.tune(objective, flags | {"objective": objective}, dict(first))
-            for objective, flags in fixed.items()
-            if (first := miniature.RATES.get((self.task, objective)))
-        }
-        if "reward" in tuned:  # The paper's own setting: curate with ControlNet++, and tune that.
-            start = tuned["reward"]["best"]["model"]
-            data = self.curate("cpo-on-reward", "cpo", GENERATIONS, controlnet=start)
-            flags = fixed["cpo"] | {"objective": "cpo", "data": data, "controlnet": start}
-            tuned["cpo_on_reward"] = self.tune("cpo_on_reward", flags, {"lr": 3e-5, "beta": 100})
-        return tuned
-
-    def train_all(self, tuned: Json, cheap: Json) -> dict[str, list[str]]:
-        models: dict[str, list[str]] = {
-            name: self.seeds(name, tuned[name]) for name in ("diffusion", "reward", "dpo", "cpo") if name in tuned
-        }
-        if "reward" in tuned:
-            models["cpo_on_reward"] = self.seeds("cpo_on_reward", tuned["cpo_on_reward"], starts=models["reward"])
-        variants: dict[str, Json] = {
-            "cpo_paper": {"beta": 5000, "margin": TASKS[self.task].margin},
-            "cpo_auto": {"beta": "auto", "margin": "auto"},
-            "cpo_low_noise": {"objective": "cpo-low-noise", "plugin": LOW_NOISE},
-            "cpo_few": {"limit": GENERATIONS // 20},
-        }
-        for name, changes in variants.items():
-            models[name] = self.seeds(name, tuned["cpo"], **changes)
-        models["cpo_cheap"] = self.seeds(cheap["name"], tuned["cpo"], **cheap["flags"])
-        return models
-
-    def table(self, name: str, models: dict[str, list[str]], **flags: object) -> Json:
-        """On the test split, against the first of `models`."""
-
+    def trial(self, method: str, point: Json, to_beat: float) -> Json:
         def work() -> Json:
-            labels = [label for label, seeds in models.items() for _ in seeds]
-            found = self.evaluate("test", [one for seeds in models.values() for one in seeds], labels=labels, **flags)
-            rows = [{key: value for key, value in row.items() if key not in UNREPORTED} for row in found["rows"]]
-            return {"prompts": found["protocol"]["prompts"], "oracles": found["oracles"], "rows": rows}
+            split = self.tuning_split
+            pictures = split.pictures(self.model(method, point)["controlnet"], point)
+            score = float(split.scores(pictures)[0])
+            if method == "start" and point == STOCK:
+                return {"score": score, "fid": split.fid(pictures), "merit": 0.0, "fid_ratio": 1.0}
+            start = self.trial("start", STOCK, -math.inf)
+            reduction = float(error_reduction(np.array(score), start["score"], split.oracle[0], True))
+            if reduction <= to_beat:  # FID is slow, so it is measured only where it could decide.
+                return {"score": score, "merit": reduction}
+            ratio = split.fid(pictures) / start["fid"]
+            return {"score": score, "merit": reduction - 100 * PENALTY * max(0, ratio - 1), "fid_ratio": ratio}
+
+        return self.once(f"tuning/{method}-{spelled(point)}", work) | {"point": point}
+
+    def tune(self, method: str) -> Json:
+        """Begin at stock settings, and again with little training at the untrained model's best settings."""
+        firsts = [FIRST[method] | STOCK]
+        if method != "start":
+            little = dict(FIRST[method])
+            if "lr" in little:
+                little |= {"steps": LADDERS["steps"][0], "lr": LADDERS["lr"][LADDERS["lr"].index(little["lr"]) - 2]}
+            firsts.append(little | self.chosen("start"))
+        return climb(firsts, LADDERS | OWN_LADDERS.get(method, {}), partial(self.trial, method))
+
+    def chosen(self, method: str) -> Json:
+        return dict(self.tune(method)["chosen"]["point"])
+
+    def substantial(self, method: str) -> Json:
+        """Where the first climb ended. The chosen point may leave nearly all the work to the free settings."""
+        return dict(self.tune(method)["ends"][0])
+
+    def seeds(self, method: str) -> list[Json]:
+        """The chosen training, with each seed curating anew."""
+        return [self.model(method, self.chosen(method), seed) for seed in (SEEDS[:1] if method == "start" else SEEDS)]
+
+    # The test split
+
+    @cached_property
+    def test_split(self) -> Split:
+        return Split(self.case.flags | self.case.test, self.case.key)
+
+    def measure(self, name: str, make: Callable[[], list[np.ndarray]]) -> Json:
+        def work() -> Json:
+            split, pictures = self.test_split, make()
+            colour = np.mean([mean_colour(picture) for picture in pictures], 0)
+            return {"scores": split.scores(pictures).tolist(), "fid": split.fid(pictures), "colour": colour.tolist()}
 
         return self.once(f"test/{name}", work)
 
-    def variance(self) -> Json:
-        flags: Json = {}
-        if self.case.train != "scenes:train":  # The drawn tasks' pairs ship with the miniature.
-            for method, pairs in (("cpo", GENERATIONS), ("dpo", GENERATIONS // 20)):
-                curations = [self.curate(method, method, pairs), self.curate(f"{method}-again", method, 102, seed=1)]
-                flags[f"{method}_data"] = curations
-        out = self.work / "variance"
-        return self.once("variance", lambda: cpo.measure_variance(**self.flags | flags, sweep_examples=0, out=out))
+    def tested(self, model: Json, setting: Json = STOCK) -> Json:
+        name = f"{model['controlnet'].removeprefix(str(self.work))}/{spelled(sampling(setting))}"
+        return self.measure(name, lambda: self.test_split.pictures(model["controlnet"], setting))
 
-    def ablations(self, tuned: Json) -> Json:
-        """The paper's Fig. 6 and Tables 6 and 7, on seed 0."""
-        cpo_trial, start = tuned["cpo"]["best"], {"start": ["start"]}
-        checkpoints = {
-            f"{method} {step}": [str(Path(tuned[method]["best"]["model"]).parents[1] / f"checkpoint-{step}/controlnet")]
-            for method in ("cpo", "dpo")
-            for step in STOPS
-        }
-        usual = tuned["cpo"]["fixed"] | cpo_trial["values"] | {"steps": cpo_trial["steps"]}
-        changes: list[Json] = [{"margin": 0.01}, {"margin": None}, {"reg_weight": 0}, {"reg_weight": 1}]
-        table_7 = {"cpo": [cpo_trial["model"]]}
-        for change in changes:
-            table_7[spelled(change)] = [f"{self.train(spelled(change), usual | change)}/controlnet"]
+    def row(self, seeds: list[Json], **others: list[Json]) -> Json:
+        """The seeds' mean against the start at stock settings, and its lead over `others`, with paired intervals."""
+        start, split = self.tested({"controlnet": "start"}), self.test_split
+
+        def reduction(tested: list[Json]) -> np.ndarray:
+            scores = np.mean([one["scores"] for one in tested], 0)
+            return error_reduction(scores, np.array(start["scores"]), split.oracle, higher_is_better=True)
+
+        def point(tested: list[Json]) -> Json:
+            return {
+                "score": statistics.mean(one["scores"][0] for one in tested),
+                "reduction": float(reduction(tested)[0]),
+                "fid_ratio": statistics.mean(one["fid"] for one in tested) / start["fid"],
+                "colour_shift": colour_shift([one["colour"] for one in tested], [start["colour"]]),
+            }
+
+        row = point(seeds) | bootstrap.estimate("reduction", reduction(seeds), len(split.examples))
+        for name, other in others.items():
+            row |= bootstrap.estimate(name, reduction(seeds) - reduction(other), len(split.examples))
+        return row | ({"seeds": [point([one]) for one in seeds]} if len(seeds) > 1 else {})
+
+    def league(self) -> Json:
+        """Each method as tuned. Seed 0 was trained in pieces during the search, so the others give the time."""
+        models = {method: self.seeds(method) for method in self.methods}
+        tested = {method: [self.tested(one, self.chosen(method)) for one in models[method]] for method in models}
         return {
-            "checkpoints": self.table("checkpoints", start | checkpoints),
-            "table_7": self.table("table-7", start | table_7),
-            "cfg": self.table("cfg", start | {"cpo": table_7["cpo"]}, cfg=[1, 2, 4, 7.5]),
+            method: self.row(tested[method], over_free=tested["start"], over_cpo=tested["cpo_paper"])
+            | {"seconds": statistics.mean(one["seconds"] for one in models[method][-2:])}
+            | {"search": self.tune(method)}
+            | {"stock": self.row([self.tested(self.model(method, self.substantial(method)))])}
+            for method in self.methods
         }
 
-    def patient(self, tuned: Json) -> Json:
-        """A second cheap recipe, which is not searched: the --tiny defaults, whose longer run lets FID recover."""
-        steps = 10 if self.task == "canny" else 3  # Rough losers cost Canny its quality.
-        data = self.curate(f"cpo-512-{steps}", "cpo", 512, sampler_steps=steps)
-        values = {**miniature.RATES[self.task, "cpo"], "steps": 200, "regulariser": "shared"}
-        models = self.seeds("patient", tuned, None, data=data, **values)
-        recipe = {"triplets": 512, "sampler_steps": steps, "values": values}
-        return self.table("patient", {"start": ["start"], "cpo_patient": models}) | {"recipe": recipe}
+    def published_seconds(self) -> Json:
+        """The tuned CPO's job by the published recipe: its median batch and step, multiplied up."""
+
+        def seconds(work: Callable[[], object]) -> float:
+            started = time.process_time()
+            work()
+            return time.process_time() - started
+
+        s, cpu = self.test_split.loaded.s, torch.device("cpu")
+        stock, policy = published.load(hub.locate(s.base_model), hub.locate(presets.controlnet(s, "start")), cpu)
+        sample = published.sampler(
+            stock, self.test_split.examples[: published.SAMPLING_BATCH], s.sampler_steps, s.cfg[0]
+        )
+        batch = statistics.median(seconds(sample) for _ in range(15))
+        triplets = Path(self.curate("cpo", 0)["folder"], "train-000000.parquet")
+        train, batches = published.trainer(stock, policy), published.loader(triplets, s.resolution, 16, cpu)
+        step = statistics.median(seconds(lambda: train(next(batches))) for _ in range(9))
+        return {
+            "seconds": GENERATIONS / published.SAMPLING_BATCH * batch + self.substantial("cpo_paper")["steps"] * step
+        }
+
+    # The paper's other claims, with seed 0 at stock settings
+
+    def variants(self) -> Json:
+        """The tuned CPO with one thing changed."""
+        changes: dict[str, Json] = {
+            "constants": {"beta": 5000, "margin": TASKS[self.task].margin},
+            "low_noise": {"objective": "cpo-low-noise", "plugin": LOW_NOISE},
+            "few": {"limit": GENERATIONS // 20},
+        }
+        if self.task == "pose":  # Table 7
+            changes |= {f"margin={m}": {"margin": m} for m in (0.01, 0.1, None)}
+            changes |= {f"reg_weight={weight}": {"reg_weight": weight} for weight in (0, 1)}
+        point = self.substantial("cpo_paper")
+        models = {name: self.model("cpo_paper", point, name=name, **flags) for name, flags in changes.items()}
+        return {name: self.row([self.tested(model)]) for name, model in models.items()}
+
+    def on_top_of_reward(self) -> Json:
+        """The paper's own setting: curate with ControlNet++, and train that with CPO."""
+        start = self.model("reward", self.substantial("reward"))
+        triplets = self.curate("cpo", 0, "on-reward", controlnet=start["controlnet"])["folder"]
+        model = self.model("cpo", {}, name="on-reward", controlnet=start["controlnet"], data=triplets)
+        return self.row([self.tested(model)], over_reward=[self.tested(start)])
+
+    def curves(self) -> Json:
+        """Fig. 6, over training, and Table 6, over CFG."""
+        points = {method: self.substantial(method) for method in ("cpo_paper", "dpo", "start")}
+
+        def row(method: str, **changes: float) -> Json:
+            return self.row([self.tested(self.model(method, points[method] | changes), STOCK | changes)]) | changes
+
+        return {
+            "steps": {method: [row(method, steps=n) for n in (15, 30, 60, 120)] for method in ("cpo_paper", "dpo")},
+            "cfg": {method: [row(method, cfg=cfg) for cfg in (1, 2, 4, 7.5)] for method in ("cpo_paper", "start")},
+        }
+
+    def variance(self) -> Json:
+        flags = self.case.flags | {"sweep_examples": 0, "out": self.work / "variance"}
+        if self.case.train != "scenes:train":  # The drawn tasks' pairs ship with the miniature.
+            for method in ("cpo", "dpo"):
+                flags[f"{method}_data"] = [self.curate(method, seed)["folder"] for seed in SEEDS[:2]]
+        return cpo.measure_variance(**flags)
 
     def everything(self) -> Json:
-        variance = self.variance()
-        tuned = self.tune_all()
-        cheap = self.cheapest(tuned["cpo"])
-        models = self.train_all(tuned, cheap["chosen"])
+        start = self.tested({"controlnet": "start"})
         results = {
-            "key": self.case.key,
-            "start": self.on_tuning("start", "start"),
-            "tuning": tuned,
-            "cheap": cheap,
-            "variance": variance,
-            "test": self.table("all", {"start": ["start"]} | models),
-            "against_cpo": self.table("cpo", {"cpo": models["cpo"]} | models, fid_model="none"),
+            "prompts": len(self.test_split.examples),
+            "start": {"score": start["scores"][0], "fid": start["fid"]},
+            "oracle": float(self.test_split.oracle[0]),
+            "vae": self.row([self.measure("vae", self.test_split.through_the_vae)]),
+            "methods": self.league(),
+            "published": self.once("published", self.published_seconds),
+            "variance": self.once("variance", self.variance),
+            "variants": self.variants(),
         }
-        if self.case.train == "scenes:train":
-            results["patient"] = self.patient(tuned["cpo"])
-        if "reward" in models:
-            pair = {name: models[name] for name in ("reward", "cpo_on_reward")}
-            results["against_reward"] = self.table("reward", pair, fid_model="none")
-        return results | self.ablations(tuned) if self.task == "pose" else results
-
-
-UNREPORTED = ("controlnet", "seeds", "clip", "clip_sd")
-PATHS = ("model", "fixed", "flags", "name")
-
-
-def for_storing(value: object) -> object:
-    """Without the work folder's paths, and with four significant digits."""
-    if isinstance(value, dict):
-        return {key: for_storing(one) for key, one in value.items() if key not in PATHS}
-    if isinstance(value, list):
-        return [for_storing(one) for one in value]
-    return float(f"{value:.4g}") if isinstance(value, float) else value
+        return results | ({"curves": self.curves()} if self.task == "pose" else {"on_reward": self.on_top_of_reward()})
 
 
 def main(
@@ -345,10 +430,9 @@ def main(
     flowers: Path = Path("flowers"),
     work: Path = Path("runs/study"),
 ) -> None:
-    """Write cpo/miniature/results/CASE.json. --flowers is the folder that benchmarks/flowers.py fills."""
+    """Write cpo/miniature/results/CASE.json. --flowers is the folder that cpo.miniature.flowers fills."""
     for name in study_results.CASES if case == "all" else [case]:
-        results = Study(case_named(name, flowers), work / name).everything()
-        write(study_results.FOLDER / f"{name}.json", json.dumps(for_storing(results)) + "\n")
+        study_results.save(name, Study(case_named(name, flowers), work / name).everything())
 
 
 if __name__ == "__main__":

@@ -7,9 +7,10 @@ pictures = model.generate(model.examples(4))
 import atexit
 import importlib
 import shutil
+import sys
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cpo.curation.job import Curated
@@ -25,22 +26,31 @@ def load(**flags: object) -> "Loaded":
     return Loaded(importlib.import_module("cpo.stages.evaluate").STAGE.settings(**flags))
 
 
+def _run(name: str, stage: Any, flags: "Json") -> Any:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if not hasattr(shell, "kernel"):
+        return stage(**flags)
+    from cpo import notebook
+
+    return notebook.run(name, lambda: stage(**flags))
+
+
 def curate(**flags: object) -> "Curated":
-    return importlib.import_module("cpo.stages.curate").STAGE(**flags)
+    return _run("curate", importlib.import_module("cpo.stages.curate").STAGE, flags)
 
 
 def train(**flags: object) -> "Trained":
-    return importlib.import_module("cpo.stages.train").STAGE(**flags)
+    return _run("train", importlib.import_module("cpo.stages.train").STAGE, flags)
 
 
 def evaluate(**flags: object) -> "Json":
     """Returns what results.json holds."""
-    return importlib.import_module("cpo.stages.evaluate").STAGE(**flags)
+    return _run("evaluate", importlib.import_module("cpo.stages.evaluate").STAGE, flags)
 
 
 def measure_variance(**flags: object) -> "Json":
     """loss.py's experiment. Returns what variance.json holds."""
-    return importlib.import_module("cpo.stages.loss").stage()(**flags)
+    return _run("loss", importlib.import_module("cpo.stages.loss").stage(), flags)
 
 
 def scratch() -> Path:

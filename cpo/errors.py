@@ -1,8 +1,17 @@
 """The failures that end in a short message instead of a traceback."""
 
+import re
+
 
 class UserError(Exception):
     """Something the user can put right. The message names the cause and the remedy."""
+
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows: the message alone, with the flags spelled as keywords unless it holds a command."""
+        message = str(self)
+        if not re.search(r"(\.py|cpo \w+) --", message):
+            message = re.sub(r"(?<![\w-])--(\w[\w-]*)", lambda flag: flag[1].replace("-", "_"), message)
+        return [f"Error: {message}"]
 
 
 class BadRow(Exception):

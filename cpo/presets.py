@@ -372,6 +372,14 @@ def controlnet(s: Common, name: str) -> str:
     return found
 
 
+def task_of(controlnet: str) -> str:
+    """The task that a ControlNet was made for, if it is the miniature's or was trained here; else nothing."""
+    if name := re.fullmatch(r"miniature:controlnet-(\w+)", controlnet):
+        return "canny" if name[1] == "photos" else name[1]
+    runs_above = (runs.read_settings(folder) for folder in Path(controlnet).parents[:2])  # Also of best/controlnet.
+    return next((saved["task"] for saved in runs_above if saved.get("stage") == "train"), "")
+
+
 def is_published(data: str) -> bool:
     """Whether this is the paper's data or the miniature's, or was curated from it. Those have their own splits."""
     name = hold_out.parse(runs.read_settings(Path(data)).get("data", data))

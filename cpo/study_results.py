@@ -1,70 +1,76 @@
-"""What benchmarks/study.py measured, as the docs and notebooks show it."""
+"""What the benchmarks measured, and the study's table and figure as the docs and notebooks show them."""
 
 import json
+from typing import TYPE_CHECKING
 
-from cpo import miniature, variance_report
-from cpo.report import derived, markdown_table, number
+from cpo import miniature, plots, variance_report
+from cpo.report import markdown_table
+from cpo.runtime.writing import write
 from cpo.settings import Json
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 FOLDER = miniature.FOLDER.with_name("results")
-CASES = ("pose", "ade20k", "canny", "flowers")
-METRICS = {"pose": "mean OKS", "ade20k": "mIoU", "canny": "F1", "flowers": "F1"}
+CASES = {
+    "flowers": "Canny on photographs",
+    "canny": "Drawn Canny",
+    "ade20k": "Drawn segmentation",
+    "pose": "Drawn pose",
+}
+METRICS = {"flowers": "F1", "canny": "F1", "ade20k": "mIoU", "pose": "mean OKS"}
 METHODS = {
-    "start": "start",
-    "diffusion": "plain fine-tuning",
-    "reward": "ControlNet++",
+    "start": "Untrained, best settings",
+    "cpo_paper": "CPO, the paper's loss",
+    "cpo": "CPO, our defaults",
     "dpo": "DPO",
-    "cpo": "CPO",
-    "cpo_on_reward": "CPO on ControlNet++",
+    "reward": "ControlNet++",
+    "guided": "Guided (ours)",
+    "guided_reward": "Guided reward (ours)",
 }
 VARIANTS = {
-    "cpo": "tuned",
-    "cpo_paper": "the paper's beta and margin",
-    "cpo_auto": "automatic beta and margin",
-    "cpo_low_noise": "t < 200 alone",
-    "cpo_few": "102 triplets, as many as DPO's pairs",
-    "cpo_cheap": "the quick recipe",
+    "constants": "With the paper's beta and margin",
+    "low_noise": "On t < 200 alone",
+    "few": "On 102 triplets, as many as DPO's pairs",
 }
+STYLES = dict(zip(METHODS, zip(["black", "C0", "C9", "C1", "C4", "C2", "C3"], "Xoo^vsD", strict=True), strict=True))
 
 
-def load(case: str) -> Json:
-    return dict(json.loads((FOLDER / f"{case}.json").read_bytes()))
+def load(name: str) -> Json:
+    return dict(json.loads((FOLDER / f"{name}.json").read_bytes()))
 
 
-def rows_of(table: Json) -> dict[str, Json]:
-    return {row["label"]: row for row in table["rows"]}
+def save(name: str, results: Json) -> None:
+    """With five significant digits."""
+    rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.5g}"))
+    write(FOLDER / f"{name}.json", json.dumps(rounded) + "\n")
 
 
-def fid(row: Json) -> str:
-    return number(row, "fid", digits=0 if row["fid"] > 100 else 2)
+def fid_change(row: Json) -> str:
+    return f"{row['fid_ratio'] - 1:+z.0%}" if abs(row["fid_ratio"] - 1) > 0.095 else f"{row['fid_ratio'] - 1:+z.1%}"
 
 
-def scores_table(table: Json, key: str, metric: str, names: dict[str, str] | None = None) -> str:
-    """Control, error reduction and FID, for the rows that `names` has, or for all."""
-    found = rows_of(table)
+def with_fid(row: Json) -> str:
+    """The error reduction, and the change in FID from the start's."""
+    return f"{row['reduction']:z.0f}% ({fid_change(row)})"
+
+
+def league_table() -> str:
+    """The error reduction with the change in FID, and the whole job's time."""
+    results = [load(case) for case in CASES]
     rows = []
-    for label, name in (names or {label: label for label in found}).items():
-        if row := found.get(label):
-            score = number(row | {f"{key}_ci": None}, key)
-            rows.append([name, score, number(row, derived(key, "error_reduction")), fid(row)])
-    return markdown_table(["", metric, "error reduction, %", "FID"], rows)
-
-
-def methods_table(case: str) -> str:
-    results = load(case)
-    return scores_table(results["test"], results["key"], METRICS[case], METHODS)
+    for method, name in METHODS.items():
+        cells = [with_fid(result["methods"][method]) if method in result["methods"] else "-" for result in results]
+        rows.append([name, *cells, f"{results[0]['methods'][method]['seconds']:.0f} s"])
+    rows.append(["*Real images through the VAE*", *(f"*{result['vae']['reduction']:.0f}%*" for result in results), ""])
+    return markdown_table(["", *CASES.values(), "Job on photographs"], rows)
 
 
 def variants_table() -> str:
-    """Error reduction, with FID in brackets."""
     results = [load(case) for case in CASES]
-
-    def cell(result: Json, label: str) -> str:
-        row, key = rows_of(result["test"])[label], derived(result["key"], "error_reduction")
-        return f"{number(row | {f'{key}_ci': None}, key)} [{fid(row | {'fid_sd': None})}]"
-
-    rows = [[name, *(cell(result, label) for result in results)] for label, name in VARIANTS.items()]
-    return markdown_table(["CPO", *CASES], rows)
+    rows = [["As tuned", *(with_fid(result["methods"]["cpo_paper"]["stock"]) for result in results)]]
+    rows += [[name, *(with_fid(result["variants"][key]) for result in results)] for key, name in VARIANTS.items()]
+    return markdown_table(["CPO", *CASES.values()], rows)
 
 
 def ratios_table() -> str:
@@ -74,18 +80,26 @@ def ratios_table() -> str:
         [variance_report.NAMES[key], *(variance_report.cell(ratio, key) for ratio in ratios)]
         for key in ("variance_fixed", "variance", "snr", "gradient_snr")
     ]
-    return markdown_table(["CPO / DPO", *CASES], rows)
+    return markdown_table(["CPO / DPO", *CASES.values()], rows)
 
 
-def choices_table() -> str:
-    """Each method's settings, and its number of trials. A star marks a search that ran out before a peak."""
-
-    def cell(tuned: Json | None) -> str:
-        if not tuned:
-            return "-"
-        values = ", ".join(f"{value:g}" for value in tuned["best"]["values"].values())
-        return f"{values}, {tuned['best']['steps']} [{len(tuned['trials'])}{'' if tuned['is_a_peak'] else '*'}]"
-
-    tunings = [load(case)["tuning"] for case in CASES]
-    rows = [[name, *(cell(one.get(label)) for one in tunings)] for label, name in METHODS.items() if label != "start"]
-    return markdown_table(["", *CASES], rows)
+def league_figure() -> "Figure":
+    """Control against FID, with each method's mean, its 95% interval over prompts, and its seeds as dots."""
+    canvas, (panels,) = plots.figure(1, len(CASES), (13, 4.2))
+    for axes, (case, title) in zip(panels, CASES.items(), strict=True):
+        result = load(case)
+        for method, row in result["methods"].items():
+            colour, marker = STYLES[method]
+            x, y = row["fid_ratio"], row["reduction"]
+            for seed in row.get("seeds", ()):
+                axes.plot(seed["fid_ratio"], seed["reduction"], ".", color=colour, markersize=3)
+            axes.vlines(x, *row["reduction_ci"], color=colour)
+            axes.plot(x, y, marker, color=colour, markersize=7, label=METHODS[method])
+        axes.plot(1, 0, "X", color="black", markerfacecolor="white", markersize=7, label="Untrained, stock settings")
+        axes.axhline(result["vae"]["reduction"], color="grey", linestyle="--", label="Real images through the VAE")
+        limits = axes.get_xlim()
+        axes.axvspan(1, 10, color="0.93", zorder=0)
+        axes.set(title=f"{title} ({METRICS[case]})", xlabel="FID over the start's (grey is worse)", xlim=limits)
+    panels[0].set(ylabel="error reduction, %")
+    canvas.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
+    return canvas

@@ -56,6 +56,10 @@ class Settings(Common):
         self.at_least(2, "draws")
         require(self.sweep_examples == 0 or self.sweep_examples > 1, "Give --sweep-examples 0, or at least 2.")
         require(self.cpo_data and self.dpo_data, "Give --cpo-data and --dpo-data, the folders that curate.py wrote.")
+        made_for = presets.task_of(self.controlnet) or self.task
+        require(
+            made_for == self.task, f"{self.controlnet} follows {made_for}, not {self.task}. Give --task {made_for}."
+        )
 
     def resolved(self) -> Self:
         return replace(self, controlnet=presets.controlnet(self, self.controlnet))

@@ -53,8 +53,12 @@ def test_the_docs_commands_parse_and_their_links_resolve(page, plugins):
         r"^(?:python|torchrun .*?) (curate|train|evaluate|loss)\.py([^#\n]*)", text, re.MULTILINE
     ):
         assert settings(stage, flags).out
-    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / (target or page.name)
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], anchor
 
 
 def test_the_miniature_is_small():
@@ -97,7 +101,11 @@ def test_the_demo_installed_from_git_and_offline():
     done = command("site/bin/cpo", "demo", "--out", "demo", env=environment)
     assert done.returncode == 0, done.stderr
     assert re.findall(r"^\$ cpo (\w+)", done.stdout, re.MULTILINE) == ["curate", "train", "evaluate"]
-    assert re.search(r"mean OKS that CPO removed, in percent: [67]\d\.\d .*samples.png$", done.stdout)
+    line = r"The error in mean OKS that CPO removed, in percent: ([\d.]+) .*samples.png$"
+    printed, promised = (
+        re.search(line, text, re.MULTILINE) for text in (done.stdout, (ROOT / "README.md").read_text())
+    )
+    assert float(printed[1]) == pytest.approx(float(promised[1]), abs=5)  # Another processor rounds otherwise.
     assert results("demo/evaluate")["rows"][1]["mean_oks_error_reduction_ci"][0] > 25
 
 

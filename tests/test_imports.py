@@ -12,11 +12,12 @@ LAYERS = [
     "tasks backbones",
     "data.formats",
     "data",
-    "models batches objectives metrics report plots variance_report study_results notebook",
+    "models batches objectives metrics report plots variance_report study_results",
     "presets",
     "commands",
     "curation training evaluation variance interactive",
-    "__init__ __main__ stages miniature.corpus miniature.pretrain miniature.build",
+    "notebook",
+    "__init__ __main__ stages miniature.corpus miniature.pretrain miniature.build miniature.flowers",
 ]
 RANKS = {name: rank for rank, line in enumerate(LAYERS) for name in line.split()}
 MODULES = sorted(ROOT.glob("cpo/**/*.py"))

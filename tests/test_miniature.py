@@ -9,6 +9,7 @@ from helpers import data, photographs, results, run
 from PIL import Image
 
 from cpo import miniature
+from cpo.errors import UserError
 from cpo.miniature import build, corpus, pretrain, scenes
 
 
@@ -77,15 +78,24 @@ def test_the_photographs_miniature_follows_real_edges(real):
     assert row["score"] > 35
 
 
-def test_the_flowers_splits_are_made_from_the_archive(tmp_path):
-    from benchmarks import flowers
+def test_the_flowers_splits_are_made_from_the_archive(monkeypatch):
+    from cpo.miniature import flowers
 
     listed = json.loads(flowers.SPLITS.read_text())
     for name in [*(name for names in listed.values() for name in names), "roses/1.jpg", "tulips/2.jpg"]:
         (path := Path("flower_photos", name)).parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (12, 8)).save(path)
     Path("flower_photos/LICENSE.txt").write_text("credits")
-    flowers.main(Path(shutil.make_archive("archive", "gztar", ".", "flower_photos")), Path("flowers"))
+    archive = Path(shutil.make_archive("archive", "gztar", ".", "flower_photos")).resolve()
+    monkeypatch.setattr(flowers, "URL", archive.as_uri())
+    assert flowers.fetch() == Path("flowers")
+    archive.unlink()
+    assert flowers.fetch() == Path("flowers")  # With no second download.
+    with pytest.raises(UserError, match="Could not get"):
+        flowers.fetch(Path("other"))
+    with pytest.raises(UserError, match="does not hold the flowers"):
+        flowers.fetch(Path("flower_photos"))
+    assert sorted(path.name for path in Path().iterdir()) == ["flower_photos", "flowers"]
     train, test = data("flowers"), data("flowers:test")
     assert {example.prompt for example in train.examples(range(train.count))} == {
         "a photo of a rose",

@@ -5,12 +5,9 @@ import os
 import shutil
 from pathlib import Path
 
-import ipywidgets
 import pytest
 from helpers import ROOT, command, photographs, run
-from matplotlib.figure import Figure
 
-from cpo import notebook, plots
 from cpo.commands import hints
 from cpo.errors import UserError
 
@@ -63,22 +60,6 @@ def test_a_macs_gpu_is_refused_with_the_remedy():
 
     with pytest.raises(UserError, match="Mac's GPU is not supported. Use --device cpu"):
         cpo.curate(task="canny", tiny=True, device="mps", out="out")
-
-
-def test_sliders_need_nothing_that_ipywidgets_7_lacks(monkeypatch):
-    def draw(slope):
-        figure = Figure((1, 1))
-        figure.subplots().plot([0, 1, 2], [0, slope, 1])
-        return figure
-
-    own_bundle, shown = ipywidgets.Widget._repr_mimebundle_, []
-    monkeypatch.delattr(ipywidgets.Widget, "_repr_mimebundle_")
-    monkeypatch.setattr("IPython.display.display", lambda bundle, raw: shown.append(bundle))
-    panel = notebook.with_sliders(draw, slope=ipywidgets.FloatSlider(1, max=3))
-    assert shown[0][notebook.WIDGET_VIEW] == own_bundle(panel)[notebook.WIDGET_VIEW]
-    assert shown[0]["image/png"] == plots.as_png(draw(1))
-    panel.children[0].value = 3
-    assert bytes(panel.children[1].value) == plots.as_png(draw(3)) != shown[0]["image/png"]
 
 
 def first_cell(path):
