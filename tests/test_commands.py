@@ -119,7 +119,7 @@ def test_the_benchmarks_full_size_path_in_parts():
         assert done.returncode == 0, done.stderr
         found = json.loads(Path("out/speed.json").read_text())
         assert found[added] > 0 and found["train_first_epoch_at_1"] > 0 and found["resolution"] == 512
-    (printed,) = re.findall(r"^\| sampling, images/s +\| (\S+) +\| (\S+) +\| (\S+) ", done.stdout, re.MULTILINE)
+    (printed,) = re.findall(r"^\| Sampling, images/s +\| (\S+) +\| (\S+) +\| (\S+) ", done.stdout, re.MULTILINE)
     theirs, ours, ratio = map(float, printed)
     assert ratio == pytest.approx(ours / theirs, rel=0.02) == found["sample_ratio"]
 
