@@ -187,7 +187,8 @@ def consistency_of(
     x_0 = loss.one_step_estimate(x_t.x_t, prediction, *backbone.scales(x_t.t))
     estimates = backbone.decode(x_0[chosen]).clamp(0, 1)
     labels = [batch.labels[i] for i in chosen]
-    return loss.consistency_loss(*compare(task.model(s.reward_model), estimates, batch.image[chosen], labels))
+    found, wanted = compare(task.model(s.reward_model), estimates, batch.image[chosen], labels)
+    return loss.consistency_loss(found, wanted)
 
 
 def reward(models: Models, batch: Batch, s: Settings) -> Terms:
@@ -233,17 +234,19 @@ def guided_reward(models: Models, batch: Batch, s: Settings) -> Terms:
     x_0, c = backbone.encode(batch.image, batch.vae_noise), batch.condition
     chosen, share = batch.at_small_t(s.reward_max_t)
     if chosen:
-        x_0[chosen] = policy.denoise(
-            batch.fresh_draw.epsilon[chosen], c[chosen], [batch.prompts[i] for i in chosen], s.cfg
-        )
+        noise = batch.fresh_draw.epsilon[chosen]
+        prompts = [batch.prompts[i] for i in chosen]
+        x_0[chosen] = policy.denoise(noise, c[chosen], prompts, s.cfg)
     x_t = backbone.noisy(x_0, *batch.draw, batch.text)
     prediction, terms = guided_passes(models, x_t, c, s)
 
-    consistency = torch.zeros_like(terms["loss"])
+    total = terms["loss"]
+    logged = torch.zeros_like(total)
     if chosen:
-        consistency[chosen] = consistency_of(prediction, x_t, chosen, task.sample_reward, models, batch, s)
-        terms["loss"][chosen] = loss.guided_reward_loss(terms["loss"][chosen], consistency[chosen], s.reward_weight)
-    return terms | {"reward_loss": consistency / (share or 1)}
+        consistency = consistency_of(prediction, x_t, chosen, task.sample_reward, models, batch, s)
+        total[chosen] = loss.guided_reward_loss(total[chosen], consistency, s.reward_weight)
+        logged[chosen] = consistency / share  # So that the log has the mean over the chosen examples.
+    return terms | {"loss": total, "reward_loss": logged}
 
 
 # The baselines' defaults come from each method's own released code.

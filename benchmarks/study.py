@@ -172,9 +172,8 @@ class Split:
         self.examples = self.loaded.examples(self.loaded.data.count)
         self.quality = Quality(s.fid_model, "none", self.loaded.backbone.device, s.resolution)
         self.real = self.features([np.array(task.framed(example.original)) for example in self.examples])
-        self.weights = bootstrap.weights(
-            len(self.examples), 0
-        )  # The same resamples for all, so differences are paired.
+        # The same resamples for all, so differences are paired.
+        self.weights = bootstrap.weights(len(self.examples), 0)
         self.oracle = self.resampled(scoring.oracle(task, self.examples))
 
     def features(self, pictures: list[np.ndarray]) -> np.ndarray:

@@ -37,9 +37,8 @@ class Model:
     @torch.no_grad()
     def denoise(self, noise: Tensor, c: Tensor, prompts: list[str], cfg: float) -> Tensor:
         """The sampler, from pure noise to x_0, without gradients."""
-        with torch.compiler.set_stance(
-            "force_eager"
-        ):  # Training calls this with ever new shapes, which would recompile.
+        # Training calls this with ever new shapes, which would recompile.
+        with torch.compiler.set_stance("force_eager"):
             return self.backbone.denoise(self.net, noise, self.backbone.hint(self.net, c), prompts, cfg)
 
     def generate(self, examples: list[Example], sample: int, cfg: float) -> list[np.ndarray]:
