@@ -82,7 +82,7 @@ def compare(models: dict[str, Path | None], key: str = "score", start: object = 
 def on_flowers(part: str, flowers: Path, work: Path) -> list[Json]:
     folder = photographs(flowers, work / "photos")
     models: dict[str, Path | None] = {}
-    for objective in ("cpo", "guided", "guided-reward") if part == "flowers" else ("cpo", "guided"):
+    for objective in ("cpo", "guided", "guided-reward"):
         for seed in SEEDS if part == "flowers" else SEEDS[:1]:
             flags: Json = PHOTOS | {"objective": objective, "data": folder, "seed": seed}
             if objective == "cpo":

@@ -1,9 +1,10 @@
 """The study behind docs/results.md, run through the real stages on the miniatures.
 
-    python benchmarks/study.py --flowers flowers     # Run it again to resume.
-    python benchmarks/study.py --case pose           # Cases may run side by side.
+    python benchmarks/study.py --flowers flowers           # Run it again to resume.
+    python benchmarks/study.py --case pose --search dpo    # One method's search alone, on a GPU if there is one.
 
 Every choice is made on a tuning split, with seed 0. Only what was chosen is scored on the test split.
+Several of these commands may run side by side.
 """
 
 import json
@@ -24,6 +25,7 @@ import published
 import torch
 import tyro
 from cpo.stages.evaluate import error_reduction
+from filelock import FileLock
 
 import cpo
 from cpo import images, miniature, presets, study_results
@@ -38,7 +40,7 @@ from cpo.tasks.base import Statistics
 
 GENERATIONS = 2048  # What curation may spend: 2,048 triplets, or 102 best-of-20 pairs.
 SEEDS = (0, 1, 2)
-MOST_RUNS = 20  # Training runs in one method's search.
+MOST_RUNS = 30  # Training runs in one method's search.
 PENALTY = 3  # In the search, 1% of FID above the start's costs this many points of error reduction.
 TOLERANCE = 0.75  # The search moves only for this many points.
 LOW_NOISE = Path(__file__).with_name("low_noise.py")
@@ -47,7 +49,7 @@ STOCK: Json = {"cfg": 2, "control_scale": 1, "control_side": "both"}
 LADDERS: dict[str, list[float]] = {  # Those that need no further training run come first.
     "cfg": [1, 1.25, 1.5, 2, 3, 4, 5.5, 7.5, 10],
     "control_scale": [0.5, 0.65, 0.8, 1, 1.25, 1.5, 2, 2.5, 3, 4],
-    "steps": [15, 30, 60, 120, 240],
+    "steps": [15, 30, 60, 120, 240, 480],
     "lr": [1e-7, 3e-7, 1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2],
     "beta": [0.032, 0.16, 0.8, 4, 20, 100, 500, 2500, 12_500, 62_500, 312_500],
     "margin": [0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1],
@@ -57,7 +59,7 @@ LADDERS: dict[str, list[float]] = {  # Those that need no further training run c
 OWN_LADDERS = {"guided_reward": {"reward_weight": [0.03, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16]}}  # It weighs a logarithm.
 
 # Each method's fixed flags, and where its search begins.
-NO_VALIDATION: Json = {"val_data": "none", "save_every": LADDERS["steps"][0], "keep": 16}
+NO_VALIDATION: Json = {"val_data": "none", "save_every": LADDERS["steps"][0], "keep": 32}
 FLAGS: dict[str, Json] = {
     "cpo_paper": {"objective": "cpo", "recipe": "paper"} | NO_VALIDATION,
     "cpo": {"objective": "cpo", "recipe": "measured"},
@@ -96,7 +98,7 @@ def case_named(name: str, flowers: Path) -> Case:
         )
     key = "mean_oks" if name == "pose" else "score"  # Pose AP is too near 100 to choose by.
     flags = {"task": name, "tiny": True}
-    return Case(flags, "scenes:train", {"data": "scenes-128:tuning"}, {"data": "scenes-256:test"}, key)
+    return Case(flags, "scenes:train", {"data": "scenes-1024:tuning"}, {"data": "scenes-1024:test"}, key)
 
 
 def sampling(point: Json) -> Json:
@@ -213,8 +215,9 @@ class Study:
 
     def once(self, name: str, work: Callable[[], Json]) -> Json:
         path = self.work / "done" / f"{name}.json"
-        if not path.exists():
-            write_json(path, work())
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                write_json(path, work())
         return dict(json.loads(path.read_bytes()))
 
     def run(self, folder: str, stage: Callable[..., object], **flags: object) -> Json:
@@ -426,12 +429,20 @@ class Study:
 
 def main(
     case: Literal["all", "pose", "ade20k", "canny", "flowers"] = "all",
+    search: str | None = None,
     flowers: Path = Path("flowers"),
     work: Path = Path("runs/study"),
 ) -> None:
     """Write cpo/miniature/results/CASE.json. --flowers is the folder that cpo.miniature.flowers fills."""
     for name in study_results.CASES if case == "all" else [case]:
-        study_results.save(name, Study(case_named(name, flowers), work / name).everything())
+        study = Study(case_named(name, flowers), work / name)
+        if search:
+            study.case.flags["precision"] = "float32"  # So that it trains as the CPU will.
+            study.case.tuning |= {"precision": "auto", "batch_size": 512 if torch.cuda.is_available() else 32}
+            print(study.tune(search))
+        else:
+            study.case.flags["device"] = "cpu"  # A job's cost is its processor time.
+            study_results.save(name, study.everything())
 
 
 if __name__ == "__main__":

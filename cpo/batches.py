@@ -45,6 +45,7 @@ class Batch:
     fresh_draw: Draw  # Eq. 11's ε' and t'.
     labels: list[Label]
     keys: list[int]  # The images' keys, for the list of what a ControlNet has seen.
+    step: int
     step_t: Tensor  # t of the whole step, over all processes, on the CPU.
     positions: range  # Where this batch lies in it.
 
@@ -139,6 +140,7 @@ def collate(
         fresh_draw=Draw(fresh_epsilon, fresh_t),
         labels=[example.label for example in examples],
         keys=[example.key for example in examples],
+        step=part.step,
         step_t=step_t[0],
         positions=part.positions,
     )
@@ -159,6 +161,7 @@ def stream(
 
     for part, examples in prefetch(read, parts):
         detect_conditions(data.task, examples)
-        yield collate(examples, backbone, part, prompt_dropout, caches)
+        batch = collate(examples, backbone, part, prompt_dropout, caches)
         if caches:
             caches.write()
+        yield batch
