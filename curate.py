@@ -25,6 +25,7 @@ from cpo.data.examples import Example, with_usable_conditions
 from cpo.data.formats.shards import Columns
 from cpo.errors import require
 from cpo.models import Model
+from cpo.report import for_a_terminal
 from cpo.runtime import hub, runs
 from cpo.settings import Common, check_hold_out
 from cpo.tasks import Task
@@ -244,7 +245,7 @@ def main(s: Settings) -> Curated:
 
         run.world.gather(None)  # Waits for every rank.
         curated = run.world.on_first(lambda: job.finish(run.folder, data, method.stored, method.counted))
-        run.world.say(f"Next: {next_command(s)}")
+        run.world.say(for_a_terminal(f"Next: {next_command(s)}"))
         return curated
 
 

@@ -18,7 +18,7 @@ from cpo.stages.loss import errors
 from torch import Tensor
 
 from cpo import batches, objectives, presets
-from cpo.backbones.base import Noisy
+from cpo.backbones.base import Backbone, Noisy
 from cpo.backbones.cache import Caches
 from cpo.batches import Batch, MicroBatch
 from cpo.commands import cli
@@ -174,21 +174,17 @@ def diffusion(models: Models, batch: Batch, s: Settings) -> Terms:
     return {"loss": e}
 
 
-def consistency_of(
-    prediction: Tensor,
-    x_t: Noisy,
-    chosen: list[int],
-    compare: Callable[..., tuple[Tensor, Tensor]],
-    models: Models,
-    batch: Batch,
-    s: Settings,
-) -> Tensor:
-    """For the chosen examples: decode the one-step estimate of x_0, and hold what it shows against the condition."""
-    backbone, _, _, task = models
+def estimated_images(backbone: Backbone, x_t: Noisy, prediction: Tensor, chosen: list[int]) -> Tensor:
+    """The one-step estimate of x_0, decoded for the chosen examples."""
     x_0 = loss.one_step_estimate(x_t.x_t, prediction, *backbone.scales(x_t.t))
-    estimates = backbone.decode(x_0[chosen]).clamp(0, 1)
-    labels = [batch.labels[i] for i in chosen]
-    found, wanted = compare(task.model(s.reward_model), estimates, batch.image[chosen], labels)
+    return backbone.decode(x_0[chosen]).clamp(0, 1)
+
+
+def consistency_of(
+    estimates: Tensor, chosen: list[int], compare: Callable[..., tuple[Tensor, Tensor]], batch: Batch
+) -> Tensor:
+    """What the reward model finds in those images, held against their conditions."""
+    found, wanted = compare(estimates, batch.image[chosen], [batch.labels[i] for i in chosen])
     return loss.consistency_loss(found, wanted)
 
 
@@ -201,8 +197,11 @@ def reward(models: Models, batch: Batch, s: Settings) -> Terms:
 
     consistency = torch.zeros_like(pretrain)
     chosen, share = batch.at_small_t(s.reward_max_t)
-    if chosen:  # Divided so that the step's mean is the mean over the chosen examples of all ranks.
-        consistency[chosen] = consistency_of(prediction, x_t, chosen, task.reward, models, batch, s) / share
+    if chosen:
+        estimates = estimated_images(backbone, x_t, prediction, chosen)
+        compare = partial(task.reward, task.model(s.reward_model))
+        # Divided so that the step's mean is the mean over the chosen examples of all ranks.
+        consistency[chosen] = consistency_of(estimates, chosen, compare, batch) / share
     return {
         "loss": loss.controlnet_plus_plus_loss(pretrain, consistency, s.reward_weight),
         "pretrain_loss": pretrain,
@@ -232,7 +231,8 @@ def guided(models: Models, batch: Batch, s: Settings) -> Terms:
 def guided_reward(models: Models, batch: Batch, s: Settings) -> Terms:
     """Ours: guided, except that where t is small the image is the policy's own sample, and its estimate is rewarded."""
     backbone, policy, _, task = models
-    x_0, c = backbone.encode(batch.image, batch.vae_noise), batch.condition
+    x_0 = backbone.encode(batch.image, batch.vae_noise)  # All of them, so that the cache and compiled code serve.
+    c = batch.condition
     chosen, share = batch.at_small_t(s.reward_max_t)
     if chosen:
         noise = batch.fresh_draw.epsilon[chosen]
@@ -244,7 +244,9 @@ def guided_reward(models: Models, batch: Batch, s: Settings) -> Terms:
     total = terms["loss"]
     logged = torch.zeros_like(total)
     if chosen:
-        consistency = consistency_of(prediction, x_t, chosen, task.sample_reward, models, batch, s)
+        estimates = estimated_images(backbone, x_t, prediction, chosen)
+        compare = partial(task.sample_reward, task.model(s.reward_model))
+        consistency = consistency_of(estimates, chosen, compare, batch)
         total[chosen] = loss.guided_reward_loss(total[chosen], consistency, s.reward_weight)
         logged[chosen] = consistency / share  # So that the log has the mean over the chosen examples.
     return terms | {"loss": total, "reward_loss": logged}
@@ -262,15 +264,17 @@ GUIDED_REWARD = GUIDED | RecipeChanges(steps=200, reward_weight=2.0, ema=True)
 MEASURED_DPO = RecipeChanges(lr="auto", warmup=0, val_every=40)
 
 OBJECTIVES.update(
-    cpo=Objective(cpo, can_replay=True),
-    guided=Objective(guided, ("images", "triplets"), GUIDED_FLAGS, measured=GUIDED, step_size=0.3, can_replay=True),
-    dpo=Objective(dpo, ("pairs",), ("beta",), recipe=DIFFUSION_DPO, measured=MEASURED_DPO, alpha_r=10, can_replay=True),
+    cpo=Objective(cpo),
+    guided=Objective(guided, ("images", "triplets"), GUIDED_FLAGS, measured=GUIDED, step_size=0.3),
+    dpo=Objective(dpo, ("pairs",), ("beta",), recipe=DIFFUSION_DPO, measured=MEASURED_DPO, alpha_r=10),
     reward=Objective(reward, ("images",), REWARD_FLAGS, has_reference=False, recipe=PLUS_PLUS),
-    diffusion=Objective(diffusion, ("images", "triplets"), (), has_reference=False, recipe=PLAIN, can_replay=True),
+    diffusion=Objective(diffusion, ("images", "triplets"), (), has_reference=False, recipe=PLAIN),
 )
 OBJECTIVES["guided-reward"] = Objective(
     guided_reward, ("images",), (*GUIDED_FLAGS, *REWARD_FLAGS), measured=GUIDED_REWARD, step_size=0.3
 )
+# These run the same operations on every batch, so one CUDA graph can serve them all.
+REPLAYABLE = (cpo, dpo, diffusion, guided)
 
 
 def reference_d(models: Models, s: Settings, batch: Batch) -> Tensor:
@@ -375,7 +379,7 @@ def train(data: Data, models: Models, state: TrainState, monitor: Monitor, s: Se
     stream = batches.stream(data, models.backbone, wanted, s.prompt_dropout, caches)
 
     passes: Callable[[Batch], Terms] = partial(forward_and_backward, models, state, s)
-    if OBJECTIVES[s.objective].can_replay and models.backbone.can_replay:
+    if OBJECTIVES[s.objective].terms in REPLAYABLE and models.backbone.can_replay:
         passes = Replay(passes, models.backbone)  # The same passes, as a CUDA graph.
 
     monitor.begin()

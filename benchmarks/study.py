@@ -203,8 +203,8 @@ class Split:
         """The real images, encoded and decoded: what a perfect denoiser would give."""
         backbone, pictures = self.loaded.backbone, []
         for example in self.examples:
-            decoded = backbone.decode(backbone.encode(images.to_tensor([example.image], backbone.device), 0.0))
-            pictures.append((255 * decoded[0].clamp(0, 1)).round().byte().permute(1, 2, 0).contiguous().numpy())
+            x_0 = backbone.encode(images.to_tensor([example.image], backbone.device), 0.0)
+            pictures += images.to_arrays(backbone.decode(x_0))
         return pictures
 
 
@@ -342,10 +342,9 @@ class Study:
         models = {method: self.seeds(method) for method in self.methods}
         tested = {method: [self.tested(one, self.chosen(method)) for one in models[method]] for method in models}
         return {
-            method: self.row(tested[method], over_free=tested["start"], over_cpo=tested["cpo_paper"])
+            method: self.row(tested[method], over_free=tested["start"])
             | {"seconds": statistics.mean(one["seconds"] for one in models[method][-2:])}
             | {"search": self.tune(method)}
-            | {"stock": self.row([self.tested(self.model(method, self.substantial(method)))])}
             for method in self.methods
         }
 
@@ -384,6 +383,7 @@ class Study:
             changes |= {f"reg_weight={weight}": {"reg_weight": weight} for weight in (0, 1)}
         point = self.substantial("cpo_paper")
         models = {name: self.model("cpo_paper", point, name=name, **flags) for name, flags in changes.items()}
+        models["tuned"] = self.model("cpo_paper", point)
         return {name: self.row([self.tested(model)]) for name, model in models.items()}
 
     def on_top_of_reward(self) -> Json:
@@ -391,7 +391,9 @@ class Study:
         start = self.model("reward", self.substantial("reward"))
         triplets = self.curate("cpo", 0, "on-reward", controlnet=start["controlnet"])["folder"]
         model = self.model("cpo", {}, name="on-reward", controlnet=start["controlnet"], data=triplets)
-        return self.row([self.tested(model)], over_reward=[self.tested(start)])
+        return self.row([self.tested(model)], over_reward=[self.tested(start)]) | {
+            "start": self.row([self.tested(start)])
+        }
 
     def curves(self) -> Json:
         """Fig. 6, over training, and Table 6, over CFG."""

@@ -83,7 +83,7 @@ def choices() -> str:
 def on_reward() -> str:
     results = {title: study_results.load(name) for name, title in CASES.items()}
     rows = [
-        [title, with_fid(one["methods"]["reward"]["stock"]), with_fid(row), number(row, "over_reward", 1)]
+        [title, with_fid(row["start"]), with_fid(row), number(row, "over_reward", 1)]
         for title, one in results.items()
         if (row := one.get("on_reward"))
     ]

@@ -172,6 +172,12 @@ def to_tensor(arrays: Sequence[np.ndarray] | np.ndarray, device: torch.device) -
     return batch.permute(0, 3, 1, 2) / 255
 
 
+def to_arrays(pictures: Tensor) -> list[np.ndarray]:
+    """The reverse of `to_tensor`, to the nearest level."""
+    levels = (255 * pictures.clamp(0, 1)).round().byte()
+    return list(levels.permute(0, 2, 3, 1).contiguous().cpu().numpy())
+
+
 def standardise(pictures: Tensor) -> Tensor:
     """With ImageNet's mean and deviation."""
     mean, std = pictures.new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]

@@ -58,5 +58,4 @@ class Model:
             f"A generated image is not finite (rows {examples[0].id} to {examples[-1].id}). "
             "Try --precision float32; if that fails too, the ControlNet's weights have diverged.",
         )
-        levels = (255 * pictures.clamp(0, 1)).round().byte()
-        return list(levels.permute(0, 2, 3, 1).contiguous().cpu().numpy())
+        return images.to_arrays(pictures)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from cpo import plots, variance_report
 from cpo.evaluation import tables
-from cpo.report import escape, markdown_table
+from cpo.report import IN_NOTEBOOK, escape, markdown_table
 
 if TYPE_CHECKING:
     from ipywidgets import ValueWidget
@@ -24,7 +24,6 @@ VALIDATION_COLUMNS = {
     "fid": "FID",
     "colour_shift": "colour shift",
 }
-FOR_A_TERMINAL = re.compile(r"^(\||Next: |No picture is left).*\n?", re.MULTILINE)  # Tables as text, and commands.
 
 
 def table(stage: str, result: Any) -> str:
@@ -50,14 +49,15 @@ def run(stage: str, work: Callable[[], R]) -> R:
     from IPython.display import Markdown, display
 
     printed, summary = io.StringIO(), ""
+    outside = IN_NOTEBOOK.set(True)
     try:
         with redirect_stderr(sys.stdout), redirect_stdout(printed):  # Notebooks paint stderr, and so the bar, red.
             result = work()
         summary = table(stage, result)
         return result
     finally:
-        messages = FOR_A_TERMINAL.sub("", printed.getvalue())
-        messages = re.sub(r"\S*[/\\]cpo-\w{8}", "SCRATCH", messages)  # The folders of cpo.scratch().
+        IN_NOTEBOOK.reset(outside)
+        messages = re.sub(r"\S*[/\\]cpo-\w{8}", "SCRATCH", printed.getvalue())  # The folders of cpo.scratch().
         lines = [line for line in messages.splitlines() if line]
         warnings = [f"**{escape(line)}**" for line in lines if line.startswith("Warning")]
         folded = f"<details><summary>Messages</summary><pre>{'<br>'.join(map(html.escape, lines))}</pre></details>"

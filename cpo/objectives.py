@@ -64,7 +64,6 @@ class Objective:
     measured: RecipeChanges = field(default_factory=RecipeChanges)  # and further changes under --recipe measured.
     alpha_r: float = 1.0  # --beta auto sets α r to this.
     step_size: float = 0.07  # --lr auto makes a step change the prediction by this share of the ControlNet's effect.
-    can_replay: bool = False  # Whether every batch takes the same operations, so that one CUDA graph serves them all.
     flags: type | None = None  # A dataclass whose fields become flags of train.py.
 
     def settings(self, common: type[S]) -> type[S]:

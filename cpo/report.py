@@ -3,11 +3,18 @@
 import csv
 import re
 from collections.abc import Iterable
+from contextvars import ContextVar
 from pathlib import Path
 
 from cpo.settings import Json
 
 PAPER = Path(__file__).with_name("paper.csv")  # Tables 1, 2, 4, 5 and 10 of the CPO paper.
+IN_NOTEBOOK = ContextVar("in_notebook", default=False)
+
+
+def for_a_terminal(text: str) -> str:
+    """A command, or a table as text. A stage that runs in a notebook leaves these out."""
+    return "" if IN_NOTEBOOK.get() else text
 
 
 def paper_rows(task: str) -> list[dict[str, str]]:

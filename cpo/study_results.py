@@ -29,6 +29,7 @@ METHODS = {
     "guided_reward": "Guided reward (ours)",
 }
 VARIANTS = {
+    "tuned": "As tuned",
     "constants": "With the paper's beta and margin",
     "low_noise": "On t < 200 alone",
     "few": "On 102 triplets, as many as DPO's pairs",
@@ -68,8 +69,7 @@ def league_table() -> str:
 
 def variants_table() -> str:
     results = [load(case) for case in CASES]
-    rows = [["As tuned", *(with_fid(result["methods"]["cpo_paper"]["stock"]) for result in results)]]
-    rows += [[name, *(with_fid(result["variants"][key]) for result in results)] for key, name in VARIANTS.items()]
+    rows = [[name, *(with_fid(result["variants"][key]) for result in results)] for key, name in VARIANTS.items()]
     return markdown_table(["CPO", *CASES.values()], rows)
 
 

@@ -20,6 +20,7 @@ from cpo.errors import require
 from cpo.metrics import bootstrap
 from cpo.miniature import scenes
 from cpo.models import Model
+from cpo.report import for_a_terminal
 from cpo.runtime import runs
 from cpo.runtime.writing import write_json
 from cpo.settings import READING_FLAGS, SAMPLING_FLAGS, Common, Json
@@ -177,7 +178,8 @@ class Bench:
         folder = self.run.folder
         write_json(folder / "variance.json", results)
         plots.save(variance_report.figure(results), folder / "variance.png")
-        print(f"{variance_report.text(results)}\n\nWrote variance.json and variance.png to {folder}")
+        print(for_a_terminal(f"{variance_report.text(results)}\n"))
+        print(f"Wrote variance.json and variance.png to {folder}")
         return results
 
 

@@ -64,7 +64,7 @@ def trained(objective, out):
     return [row[key] for row in log for key in ("loss", "grad_norm")]
 
 
-@pytest.mark.parametrize("objective", [name for name, one in train.OBJECTIVES.items() if one.can_replay])
+@pytest.mark.parametrize("objective", [terms.__name__ for terms in train.REPLAYABLE])
 def test_each_batch_is_copied_whole_into_the_recorded_one(pretend, objective):
     direct = trained(objective, "direct")
     replays = pretend(capacity=20)

@@ -14,6 +14,7 @@ from cpo.evaluation import figures, generated, names, tables, verdict
 from cpo.evaluation.methods import Method, Setting, by_row, load_controlnets
 from cpo.metrics.quality import Quality
 from cpo.metrics.scoring import Scores
+from cpo.report import for_a_terminal
 from cpo.runtime import runs, seen
 from cpo.runtime.runs import Run
 from cpo.runtime.writing import write, write_json
@@ -131,7 +132,8 @@ class Evaluation(ExitStack):
         self.draw_samples(results, out / "samples.png")
         drawn = [str(out / name) for name in ("samples.png", "tradeoff.png", "cfg.png") if (out / name).exists()]
         files = f"Report: {out / 'results.md'}\nPictures: {', '.join(drawn)}"
-        print(tables.table(results), *tables.notes(results["protocol"]), files, *results["conclusion"], sep="\n\n")
+        table = for_a_terminal(tables.table(results))
+        print(table, *tables.notes(results["protocol"]), files, *results["conclusion"], sep="\n\n")
         return results
 
     def draw_samples(self, results: Json, path: Path) -> None:

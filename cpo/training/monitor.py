@@ -14,6 +14,7 @@ from cpo.data import held_out_data
 from cpo.data.dataset import Data
 from cpo.errors import Stopped, require
 from cpo.objectives import OBJECTIVES, Models
+from cpo.report import for_a_terminal
 from cpo.runtime import hub, seen, signals
 from cpo.runtime.runs import Run
 from cpo.runtime.seen import Seen
@@ -165,7 +166,7 @@ class Monitor(ExitStack):
                 self.world.say(f"The best validated weights, of step {selection.known['best'].step}, are in {best}")
         if bad := self.world.merge(self.data.bad):
             self.world.say(f"Skipped {len(bad)} bad rows, named above.")
-        self.world.say(self.world.on_first(lambda: self.what_next(result)))
+        self.world.say(for_a_terminal(self.world.on_first(lambda: self.what_next(result))))
         return Trained(self.out, result, best if best.exists() else None, self.log.rows, self.scores.rows)
 
     def scoring_flags(self) -> Json | None:
