@@ -391,9 +391,8 @@ class Study:
         start = self.model("reward", self.substantial("reward"))
         triplets = self.curate("cpo", 0, "on-reward", controlnet=start["controlnet"])["folder"]
         model = self.model("cpo", {}, name="on-reward", controlnet=start["controlnet"], data=triplets)
-        return self.row([self.tested(model)], over_reward=[self.tested(start)]) | {
-            "start": self.row([self.tested(start)])
-        }
+        before = [self.tested(start)]
+        return self.row([self.tested(model)], over_reward=before) | {"start": self.row(before)}
 
     def curves(self) -> Json:
         """Fig. 6, over training, and Table 6, over CFG."""

@@ -52,7 +52,7 @@ class StableDiffusion(Backbone):
     half = torch.float16
     components: tuple[str, ...] = ("unet", "vae", "text_encoder")
     controlnet_class = "ControlNetModel"
-    blocks = ("ResnetBlock2D", "Transformer2DModel", "ControlNetConditioningEmbedding")
+    blocks: tuple[str, ...] = ("ResnetBlock2D", "Transformer2DModel", "ControlNetConditioningEmbedding")
     sampler = "UniPC"
     has_miniature = True
     has_fixed_text = True
