@@ -98,7 +98,7 @@ def case_named(name: str, flowers: Path) -> Case:
         )
     key = "mean_oks" if name == "pose" else "score"  # Pose AP is too near 100 to choose by.
     flags = {"task": name, "tiny": True}
-    return Case(flags, "scenes:train", {"data": "scenes-1024:tuning"}, {"data": "scenes-1024:test"}, key)
+    return Case(flags, "scenes:train", {"data": "scenes-512:tuning"}, {"data": "scenes-1024:test"}, key)
 
 
 def sampling(point: Json) -> Json:

@@ -72,6 +72,27 @@ def test_the_three_stages_in_half_precision(precision):
     assert tuned["score"] > start["score"]  # On the pictures that it was trained on.
 
 
+@pytest.mark.parametrize(
+    "task, objective", [("canny", "guided-reward"), ("ade20k", "guided-reward"), ("pose", "guided")]
+)
+def test_the_guides_recipe_gains_on_the_miniature(task, objective):
+    flags = MINIATURE | {"task": task, "objective": objective, "data": "scenes-256:train"}
+    start, *_, last = cpo.train(**flags, steps=30, out="trained").validation
+    key = "mean_oks" if task == "pose" else "score"
+    assert last[key] > start[key]
+
+
+@pytest.mark.parametrize("backbone", ["sdxl", "dinov2", "flux"])
+def test_the_other_backbones_in_their_own_precision_follow_float32(model, backbone):
+    flags = f"{backbone_flags(model, backbone)} --device {DEVICE} --data miniature:pairs/canny/cpo-0 {SCHEDULE}"
+    exact, usual = (
+        train.main(settings("train", f"{flags} --precision {precision} --out {precision}")).log
+        for precision in ("float32", "auto")
+    )
+    assert column(usual, "pretrain_loss") == pytest.approx(column(exact, "pretrain_loss"), rel=0.05)
+    assert not all(column(usual, "skipped"))
+
+
 def test_compiled_against_eager(model, monkeypatch):
     check_compiled_against_eager(monkeypatch, model("one_level"), 0.03, device=DEVICE, resolution=16)
 
@@ -165,6 +186,13 @@ def test_a_full_size_step_matches_stock_calls(full_size):
     their_loss, theirs = loss_and_gradient(map(stock_prediction, conditions), stock_net)
     assert our_loss == pytest.approx(their_loss, rel=0.01)
     assert (ours - theirs.cpu()).norm() < 0.1 * theirs.norm()
+
+
+def test_full_size_guided_reward_measures_its_rate_and_trains(full_size):
+    flags = full_size | {"objective": "guided-reward", "data": "scenes-64:train", "val_data": "none"}
+    trained = cpo.train(**flags, steps=8, batch_size=4, micro_batch_size=2, out="trained")
+    shutil.rmtree(trained.folder)
+    assert any(column(trained.log, "reward_loss")) and any(column(trained.log, "changed"))
 
 
 def test_yolo_on_the_gpu_finds_what_it_finds_on_the_cpu(model):
