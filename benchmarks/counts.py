@@ -181,7 +181,7 @@ def stock_pipeline() -> Network:
 def blank_examples(count: int) -> list[Example]:
     black = np.zeros((512, 512, 3), np.uint8)
     pictures: Json = {"image": black, "file": black, "condition": black, "losing_condition": black}
-    return [Example(index=index, id="", prompt="", **pictures) for index in range(count)]
+    return [Example(index=index, id="", prompt="", label=black[..., 0], **pictures) for index in range(count)]
 
 
 def our_training(ledger: Ledger) -> dict[str, Count]:
@@ -204,6 +204,7 @@ def our_training(ledger: Ledger) -> dict[str, Count]:
                 stack.enter_context(mock.patch.object(backbone.vae, "encode", lambda _: encoded))
                 stack.enter_context(mock.patch.object(backbone, "text", lambda _: text))
             batch = batches.collate(blank_examples(size), backbone, batches.MicroBatch(1, range(size), size))
+            batch.step_t = torch.arange(size) * 1000 // size + 100  # Of five, one is sampled and rewarded.
             sized = replace(settings, batch_size=size)
             train.train_step(1, [batch], partial(train.forward_and_backward, models, state, sized), state, sized)
 
@@ -212,6 +213,8 @@ def our_training(ledger: Ledger) -> dict[str, Count]:
     for name, settings in {"train": s, "train_shared": shared, "guided": guided}.items():
         counts[name] = ledger.count(partial(step, settings=settings), TRIPLETS)
         counts[f"{name}_cached"] = ledger.count(partial(step, settings=settings, is_cached=True), TRIPLETS)
+    rewarded = train.STAGE.settings(task="canny", objective="guided-reward", lr=1e-5)
+    counts["guided_reward"] = ledger.count(partial(step, settings=rewarded), 5)
     counts["train_one"] = ledger.count(step, 1)
     backbone.save_memory(policy)
     return counts | {"train_one_recomputed": ledger.count(step, 1)}

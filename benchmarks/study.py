@@ -1,7 +1,7 @@
 """The study behind docs/results.md, run through the real stages on the miniatures.
 
     python benchmarks/study.py --flowers flowers           # Run it again to resume.
-    python benchmarks/study.py --case pose --search dpo    # One method's search alone, on a GPU if there is one.
+    python benchmarks/study.py --case pose --search dpo    # One method's search alone.
 
 Every choice is made on a tuning split, with seed 0. Only what was chosen is scored on the test split.
 Several of these commands may run side by side.
@@ -42,6 +42,7 @@ GENERATIONS = 2048  # What curation may spend: 2,048 triplets, or 102 best-of-20
 SEEDS = (0, 1, 2)
 MOST_RUNS = 30  # Training runs in one method's search.
 PENALTY = 3  # In the search, 1% of FID above the start's costs this many points of error reduction.
+HOPELESS = 1.2  # FID at this multiple of the start's is not measured again on more pictures.
 TOLERANCE = 0.75  # The search moves only for this many points.
 LOW_NOISE = Path(__file__).with_name("low_noise.py")
 
@@ -83,7 +84,7 @@ FIRST: dict[str, Json] = {
 class Case:
     flags: Json  # For every stage.
     train: str
-    tuning: Json
+    tuning: list[Json]  # The first measures control and FID. Any larger one only measures FID again.
     test: Json
     key: str = "score"
 
@@ -91,14 +92,15 @@ class Case:
 def case_named(name: str, flowers: Path) -> Case:
     if name == "flowers":
         return Case(
-            flags={"task": "canny", "tiny": True, "base_model": miniature.PHOTOS},
+            flags={"task": "canny", "tiny": True, "device": "cpu", "base_model": miniature.PHOTOS},
             train=str(flowers / "train.parquet"),
-            tuning={"data": flowers / "validation.parquet"},
+            tuning=[{"data": flowers / "validation.parquet"}],
             test={"data": flowers / "test.parquet"},
         )
     key = "mean_oks" if name == "pose" else "score"  # Pose AP is too near 100 to choose by.
-    flags = {"task": name, "tiny": True}
-    return Case(flags, "scenes:train", {"data": "scenes-512:tuning"}, {"data": "scenes-1024:test"}, key)
+    flags = {"task": name, "tiny": True, "device": "cpu"}
+    tuning = [{"data": "scenes-128:tuning"}, {"data": "scenes-512:tuning"}]
+    return Case(flags, "scenes:train", tuning, {"data": "scenes-1024:test"}, key)
 
 
 def sampling(point: Json) -> Json:
@@ -169,7 +171,8 @@ class Split:
     """Scores many models on one split, with the models and the real images' features loaded once."""
 
     def __init__(self, flags: Json, key: str) -> None:
-        self.loaded, self.key = cpo.load(**flags), key
+        self.loaded, self.key = cpo.load(**flags, batch_size=32), key
+        self.latest: tuple[object, list[np.ndarray]] = None, []
         s, task = self.loaded.s, self.loaded.task
         self.examples = self.loaded.examples(self.loaded.data.count)
         self.quality = Quality(s.fid_model, "none", self.loaded.backbone.device, s.resolution)
@@ -193,10 +196,14 @@ class Split:
         return frechet_distance(self.features(pictures), self.real)
 
     def pictures(self, controlnet: str, setting: Json) -> list[np.ndarray]:
-        backbone = self.loaded.backbone
-        backbone.s = replace(backbone.s, control_scale=setting["control_scale"], control_side=setting["control_side"])
-        self.loaded.model = Model(backbone, backbone.load_controlnet(presets.controlnet(self.loaded.s, controlnet)))
-        return self.loaded.generate(self.examples, cfg=setting["cfg"])
+        """The latest are kept, since a trial may ask for their FID after their score."""
+        backbone, wanted = self.loaded.backbone, (controlnet, sampling(setting))
+        if wanted != self.latest[0]:
+            scale, side = setting["control_scale"], setting["control_side"]
+            backbone.s = replace(backbone.s, control_scale=scale, control_side=side)
+            self.loaded.model = Model(backbone, backbone.load_controlnet(presets.controlnet(self.loaded.s, controlnet)))
+            self.latest = wanted, self.loaded.generate(self.examples, cfg=setting["cfg"])
+        return self.latest[1]
 
     @torch.no_grad()
     def through_the_vae(self) -> list[np.ndarray]:
@@ -258,24 +265,28 @@ class Study:
     # Tuning
 
     @cached_property
-    def tuning_split(self) -> Split:
-        return Split(self.case.flags | self.case.tuning, self.case.key)
+    def tuning_splits(self) -> list[Split]:
+        return [Split(self.case.flags | data, self.case.key) for data in self.case.tuning]
+
+    def on_tuning(self, figure: Literal["score", "fid"], index: int, method: str, point: Json) -> float:
+        def work() -> Json:
+            split = self.tuning_splits[index]
+            pictures = split.pictures(self.model(method, point)["controlnet"], point)
+            return {figure: float(split.scores(pictures)[0]) if figure == "score" else split.fid(pictures)}
+
+        return float(self.once(f"tuning-{index}/{figure}/{method}-{spelled(point)}", work)[figure])
 
     def trial(self, method: str, point: Json, to_beat: float) -> Json:
-        def work() -> Json:
-            split = self.tuning_split
-            pictures = split.pictures(self.model(method, point)["controlnet"], point)
-            score = float(split.scores(pictures)[0])
-            if method == "start" and point == STOCK:
-                return {"score": score, "fid": split.fid(pictures), "merit": 0.0, "fid_ratio": 1.0}
-            start = self.trial("start", STOCK, -math.inf)
-            reduction = float(error_reduction(np.array(score), start["score"], split.oracle[0], True))
-            if reduction <= to_beat:  # FID is slow, so it is measured only where it could decide.
-                return {"score": score, "merit": reduction}
-            ratio = split.fid(pictures) / start["fid"]
-            return {"score": score, "merit": reduction - 100 * PENALTY * max(0, ratio - 1), "fid_ratio": ratio}
-
-        return self.once(f"tuning/{method}-{spelled(point)}", work) | {"point": point}
+        score, start = self.on_tuning("score", 0, method, point), self.on_tuning("score", 0, "start", STOCK)
+        reduction = float(error_reduction(np.array(score), start, self.tuning_splits[0].oracle[0], True))
+        found = {"point": point, "score": score, "merit": reduction}
+        if reduction <= to_beat:  # FID is slow, so it is measured only where it could decide.
+            return found
+        for index in range(len(self.tuning_splits)):
+            ratio = self.on_tuning("fid", index, method, point) / self.on_tuning("fid", index, "start", STOCK)
+            if ratio > HOPELESS:
+                break
+        return found | {"merit": reduction - 100 * PENALTY * max(0, ratio - 1), "fid_ratio": ratio}
 
     def tune(self, method: str) -> Json:
         """Begin at stock settings, and again with little training at the untrained model's best settings."""
@@ -438,11 +449,8 @@ def main(
     for name in study_results.CASES if case == "all" else [case]:
         study = Study(case_named(name, flowers), work / name)
         if search:
-            study.case.flags["precision"] = "float32"  # So that it trains as the CPU will.
-            study.case.tuning |= {"precision": "auto", "batch_size": 512 if torch.cuda.is_available() else 32}
             print(study.tune(search))
         else:
-            study.case.flags["device"] = "cpu"  # A job's cost is its processor time.
             study_results.save(name, study.everything())
 
 

@@ -38,6 +38,7 @@ COUNTS = {
     "train_shared_cached": "CPO, `--regulariser shared`, later epochs",
     "guided": "Guided, first epoch",
     "guided_cached": "Guided, later epochs",
+    "guided_reward": "Guided reward, first epoch, a step of 5",
     "published_train_one": "Published training step of 1",
     "train_one": "CPO",
     "train_one_recomputed": "CPO, activations recomputed",

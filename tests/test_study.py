@@ -40,7 +40,7 @@ def test_its_scores_are_evaluations(tmp_path):
     import cpo
 
     flags = {"task": "canny", "tiny": True, "sampler_steps": 2}
-    case = study.Case(flags, "scenes:train", {}, {"data": "scenes-8:test"})
+    case = study.Case(flags, "scenes:train", [], {"data": "scenes-8:test"})
     bench, start, setting = study.Study(case, tmp_path), {"controlnet": "start"}, {"control_scale": 2}
     row = bench.row([bench.tested(start, study.STOCK | setting)])
     first, second = cpo.evaluate(**flags, **case.test, control_scale=[1, 2], out="out")["rows"]
