@@ -289,14 +289,26 @@ class Study:
         return found | {"merit": reduction - 100 * PENALTY * max(0, ratio - 1), "fid_ratio": ratio}
 
     def tune(self, method: str) -> Json:
-        """Begin at stock settings, and again with little training at the untrained model's best settings."""
-        firsts = [FIRST[method] | STOCK]
-        if method != "start":
-            little = dict(FIRST[method])
-            if "lr" in little:
-                little |= {"steps": LADDERS["steps"][0], "lr": LADDERS["lr"][LADDERS["lr"].index(little["lr"]) - 2]}
-            firsts.append(little | self.chosen("start"))
-        return climb(firsts, LADDERS | OWN_LADDERS.get(method, {}), partial(self.trial, method))
+        """Begin at stock settings, and again with little training at the untrained model's best settings.
+
+        A method that then trails the untrained model is on a local peak, and begins once more with next to none.
+        """
+        first, ladders = FIRST[method], LADDERS | OWN_LADDERS.get(method, {})
+        search = partial(climb, ladders=ladders, trial=partial(self.trial, method))
+        if method == "start":
+            return search([STOCK])
+        untrained = self.tune("start")["chosen"]
+        if "lr" not in first:
+            return search([STOCK, untrained["point"]])
+
+        def gentler(rungs: int) -> Json:
+            lr = ladders["lr"][ladders["lr"].index(first["lr"]) - rungs]
+            return first | {"steps": ladders["steps"][0], "lr": lr} | untrained["point"]
+
+        found = search([first | STOCK, gentler(2)])
+        if found["chosen"]["merit"] < untrained["merit"] - TOLERANCE:
+            return search([first | STOCK, gentler(2), gentler(5)])
+        return found
 
     def chosen(self, method: str) -> Json:
         return dict(self.tune(method)["chosen"]["point"])
