@@ -273,8 +273,7 @@ OBJECTIVES.update(
 OBJECTIVES["guided-reward"] = Objective(
     guided_reward, ("images",), (*GUIDED_FLAGS, *REWARD_FLAGS), measured=GUIDED_REWARD, step_size=0.3
 )
-# These run the same operations on every batch, so one CUDA graph can serve them all.
-REPLAYABLE = (cpo, dpo, diffusion, guided)
+objectives.REPLAYABLE.update([cpo, dpo, diffusion, guided])
 
 
 def reference_d(models: Models, s: Settings, batch: Batch) -> Tensor:
@@ -379,7 +378,7 @@ def train(data: Data, models: Models, state: TrainState, monitor: Monitor, s: Se
     stream = batches.stream(data, models.backbone, wanted, s.prompt_dropout, caches)
 
     passes: Callable[[Batch], Terms] = partial(forward_and_backward, models, state, s)
-    if OBJECTIVES[s.objective].terms in REPLAYABLE and models.backbone.can_replay:
+    if OBJECTIVES[s.objective].terms in objectives.REPLAYABLE and models.backbone.can_replay:
         passes = Replay(passes, models.backbone)  # The same passes, as a CUDA graph.
 
     monitor.begin()

@@ -94,7 +94,7 @@ def league_figure() -> "Figure":
             for seed in row.get("seeds", ()):
                 axes.plot(seed["fid_ratio"], seed["reduction"], ".", color=colour, markersize=3)
             axes.vlines(x, *row["reduction_ci"], color=colour)
-            axes.plot(x, y, marker, color=colour, markersize=7, label=METHODS[method])
+            axes.plot(x, y, marker, color=colour, markersize=7, label=METHODS[method], zorder=3 + (method == "start"))
         axes.plot(1, 0, "X", color="black", markerfacecolor="white", markersize=7, label="Untrained, stock settings")
         axes.axhline(result["vae"]["reduction"], color="grey", linestyle="--", label="Real images through the VAE")
         limits = axes.get_xlim()

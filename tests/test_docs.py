@@ -53,6 +53,19 @@ def test_the_headline_figures():
         assert [phrase for phrase in phrases if phrase not in (ROOT / page).read_text("utf-8")] == []
 
 
+def test_the_findings_in_words():
+    results = {case: study_results.load(case)["methods"] for case in study_results.CASES}
+    leaders = {case: max(rows, key=lambda method: rows[method]["reduction"]) for case, rows in results.items()}
+    assert leaders["flowers"] == leaders["canny"] == "guided_reward"
+    assert results["ade20k"]["guided_reward"]["over_free_ci"][1] < 0
+    for rows in results.values():
+        assert all(row["search"]["is_a_peak"] for row in rows.values())
+        others = [rows[method]["reduction"] for method in ("dpo", "reward") if method in rows]
+        assert others == pytest.approx([rows["cpo_paper"]["reduction"]] * len(others), abs=2)
+    over = [(case, method) for case, rows in results.items() for method in rows if rows[method]["fid_ratio"] > 1.01]
+    assert over == [("flowers", "cpo_paper"), ("flowers", "cpo"), ("ade20k", "guided")]
+
+
 def test_the_readmes_loss():
     (code,) = code_blocks("../README.md")
     errors, pretrain = 0.05 * torch.rand(2, 2, 64), torch.rand(64)

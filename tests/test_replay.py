@@ -8,6 +8,7 @@ from helpers import lines, run
 
 import train
 from cpo.backbones.stable_diffusion import StableDiffusion
+from cpo.objectives import REPLAYABLE
 from cpo.runtime import memory
 from cpo.training.replay import Replay
 
@@ -64,7 +65,7 @@ def trained(objective, out):
     return [row[key] for row in log for key in ("loss", "grad_norm")]
 
 
-@pytest.mark.parametrize("objective", [terms.__name__ for terms in train.REPLAYABLE])
+@pytest.mark.parametrize("objective", sorted({terms.__name__ for terms in REPLAYABLE}))
 def test_each_batch_is_copied_whole_into_the_recorded_one(pretend, objective):
     direct = trained(objective, "direct")
     replays = pretend(capacity=20)
