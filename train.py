@@ -31,7 +31,6 @@ from cpo.stages import loss
 from cpo.training import planning, setup
 from cpo.training.monitor import Monitor, Trained
 from cpo.training.planning import Plan
-from cpo.training.replay import Replay
 from cpo.training.state import TrainState
 
 MAX_NORM = 1.0  # Of the gradient, as in the authors' code.
@@ -273,7 +272,6 @@ OBJECTIVES.update(
 OBJECTIVES["guided-reward"] = Objective(
     guided_reward, ("images",), (*GUIDED_FLAGS, *REWARD_FLAGS), measured=GUIDED_REWARD, step_size=0.3
 )
-objectives.REPLAYABLE.update([cpo, dpo, diffusion, guided])
 
 
 def reference_d(models: Models, s: Settings, batch: Batch) -> Tensor:
@@ -320,24 +318,19 @@ def learning_rate(step: int, s: Settings) -> float:
     return float(s.lr) * warming * decaying
 
 
-def forward_and_backward(models: Models, state: TrainState, s: Settings, batch: Batch) -> Terms:
-    """Add a micro-batch to the gradient. Dividing by the global batch size makes sums over all of them into means."""
-    terms = OBJECTIVES[s.objective].terms(models, batch, s)
-    state.scaler.scale(terms["loss"].sum() / s.batch_size).backward()  # The scaler acts only in float16.
-    return {name: values.detach().sum() / s.batch_size for name, values in terms.items()}
-
-
 def train_step(
-    step: int, micro_batches: Iterable[Batch], passes: Callable[[Batch], Terms], state: TrainState, s: Settings
+    step: int, micro_batches: Iterable[Batch], models: Models, state: TrainState, s: Settings
 ) -> dict[str, float]:
-    """One update, from this rank's part of the batch. `passes` is forward_and_backward. Returns what is logged."""
+    """One update, from this rank's part of the batch. Returns what is logged."""
     world, gradient, scaler, adamw = state.world, state.gradient, state.scaler, state.adamw
 
+    # Forward and backward. Dividing by the global batch size makes sums over micro-batches and ranks into means.
     means: Terms = defaultdict(lambda: torch.zeros(()))
     for batch in micro_batches:
-        for name, value in passes(batch).items():
-            means[name] = means[name] + value
-    before = state.sample_of_weights()  # Only for the log: a tiny learning rate can be lost to rounding.
+        terms = OBJECTIVES[s.objective].terms(models, batch, s)
+        scaler.scale(terms["loss"].sum() / s.batch_size).backward()  # The scaler acts only in float16.
+        for name, values in terms.items():
+            means[name] = means[name] + values.detach().sum() / s.batch_size
 
     # All-reduce. From here on every rank has the same numbers, and takes the same decisions.
     world_means = world.all_reduce(torch.stack(list(means.values())))
@@ -351,6 +344,7 @@ def train_step(
     lr = learning_rate(step, s)
     norm = logged["grad_norm"]
     is_finite = math.isfinite(norm)
+    before = state.sample_of_weights()  # Only for the log: a tiny learning rate can be lost to rounding.
     if is_finite:
         if norm > MAX_NORM:
             gradient.mul_(MAX_NORM / (norm + 1e-6))
@@ -377,10 +371,6 @@ def train(data: Data, models: Models, state: TrainState, monitor: Monitor, s: Se
     caches = Caches(state.world, s.cache_gib if has_second_epoch else 0, data.count)
     stream = batches.stream(data, models.backbone, wanted, s.prompt_dropout, caches)
 
-    passes: Callable[[Batch], Terms] = partial(forward_and_backward, models, state, s)
-    if OBJECTIVES[s.objective].terms in objectives.REPLAYABLE and models.backbone.can_replay:
-        passes = Replay(passes, models.backbone)  # The same passes, as a CUDA graph.
-
     monitor.begin()
     with closing(caches), closing(stream):
         # groupby looks one batch ahead, so the next is prepared while the GPU is still busy.
@@ -388,7 +378,7 @@ def train(data: Data, models: Models, state: TrainState, monitor: Monitor, s: Se
             if monitor.does_only_harm:
                 break
             noted = monitor.noting(micro_batches)  # Notes which pictures are trained on.
-            logged = train_step(step, noted, passes, state, s)
+            logged = train_step(step, noted, models, state, s)
             monitor.after_step(step, logged)  # Logs, saves a checkpoint, validates.
 
 

@@ -163,7 +163,7 @@ class Benchmark:
             after_step(monitor, step, values)
             ends.append(self.clock())
             if torch.cuda.is_initialized():
-                peaks.append(torch.cuda.max_memory_reserved() / 2**30)
+                peaks.append(torch.cuda.max_memory_allocated() / 2**30)
                 torch.cuda.reset_peak_memory_stats()
             if step == last:
                 raise Enough

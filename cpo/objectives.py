@@ -76,7 +76,6 @@ class Objective:
 
 
 OBJECTIVES: dict[str, Objective] = {}
-REPLAYABLE: set[Callable[..., Terms]] = set()  # Those `terms` that run the same operations on every batch.
 
 
 def named(name: str) -> Objective:

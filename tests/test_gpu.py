@@ -15,7 +15,6 @@ from helpers import ROOT, command, common, free_port, lines, settings
 from PIL import Image
 from test_backbones import gradient
 from test_compile import check_compiled_against_eager
-from test_replay import SCHEDULE
 from test_train import backbone_flags
 
 import cpo
@@ -28,6 +27,10 @@ from cpo.models import Model
 DEVICE = os.environ.get("CPO_TEST_DEVICE", "cuda")
 ON_GPU = DEVICE == "cuda"
 MINIATURE = {"tiny": True, "task": "canny", "device": DEVICE}
+SCHEDULE = (
+    "--limit 8 --steps 6 --batch-size 4 --micro-batch-size 2 --recipe paper --lr 1e-4 --warmup 0 --beta 20 --margin 1 "
+    "--val-data scenes:validation --val-limit 2 --val-every 3"
+)
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(ON_GPU and not torch.cuda.is_available(), reason="there is no GPU")]
 
 
@@ -95,25 +98,6 @@ def test_the_other_backbones_in_their_own_precision_follow_float32(model, backbo
 
 def test_compiled_against_eager(model, monkeypatch):
     check_compiled_against_eager(monkeypatch, model("one_level"), 0.03, device=DEVICE, resolution=16)
-
-
-@pytest.mark.parametrize(
-    "objective, backbone",
-    [("cpo", "sd15"), ("dpo", "sd15"), ("guided", "sd15"), ("diffusion", "sd15"), ("cpo", "sdxl"), ("cpo", "dinov2")],
-)
-def test_a_cuda_graph_trains_as_the_direct_passes(model, monkeypatch, objective, backbone):
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    flags = (
-        f"{backbone_flags(model, backbone)} --device {DEVICE} --precision float32 --objective {objective} {SCHEDULE}"
-    )
-    flags += f" --data miniature:pairs/canny/{'dpo' if objective == 'dpo' else 'cpo'}-0"
-    direct, replayed = (
-        train.main(settings("train", f"{flags} --compile {how} --out {how}")).log for how in ("off", "auto")
-    )
-    assert len(replays) == (11 if ON_GPU else 0)  # All but the first of twelve micro-batches.
-    for key in ("loss", "grad_norm"):
-        assert column(replayed, key) == pytest.approx(column(direct, key), rel=0.01, abs=1e-6)
 
 
 def test_a_resumed_run_goes_on_as_an_unbroken_one():

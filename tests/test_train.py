@@ -1,6 +1,5 @@
 import re
 import shutil
-from functools import partial
 
 import diffusers.training_utils
 import numpy as np
@@ -41,10 +40,6 @@ from cpo.training.state import TrainState
 QUICK = "--tiny --val-data none"
 
 
-def step_on(step, micro_batches, models, state, s):
-    return train.train_step(step, micro_batches, partial(train.forward_and_backward, models, state, s), state, s)
-
-
 def state_of(net, dtype=torch.float32, ema=False, **options):
     adamw = torch.optim.AdamW([p for p in net.parameters() if p.requires_grad], fused=True, **options)
     return TrainState(net, adamw, World(CPU), dtype, ema)
@@ -70,7 +65,7 @@ def test_every_objective_learns_with_every_backbone(model, backbone, objective):
     models = train.Models(stack, Model(stack, policy), Model(stack, reference), opened.task)
     state = state_of(policy, weight_decay=0)  # So that only a gradient moves a weight.
     batch = next(batches.stream(opened, stack, [MicroBatch(1, range(2), 2)]))
-    log = [step_on(step, [batch], models, state, s) for step in range(1, 7)]
+    log = [train.train_step(step, [batch], models, state, s) for step in range(1, 7)]
 
     assert log[-1]["loss"] < log[0]["loss"]
     if "d_theta" in log[0]:
@@ -203,7 +198,7 @@ def test_a_step_matches_torchs_clipping_and_adamw_and_diffusers_average(plugins)
     state, s = state_of(ours, ema=True), settings("train", "--tiny --lr 0.01 --batch-size 2")
     adamw, ema = torch.optim.AdamW(theirs.parameters(), 0.01), diffusers.training_utils.EMAModel(theirs.parameters())
     for step, x in enumerate(10 * torch.randn(5, 2, 3, 4, 4), 1):
-        assert step_on(step, x.chunk(2), ours, state, s)["grad_norm"] > 1
+        assert train.train_step(step, x.chunk(2), ours, state, s)["grad_norm"] > 1
         theirs(x).square().mean().backward()
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
         adamw.step(), adamw.zero_grad(), ema.step(theirs.parameters())
@@ -215,7 +210,7 @@ def test_the_loss_scale_is_logged_and_falls_on_overflow(plugins):
     net, s = torch.nn.Linear(2, 1), settings("train", "--tiny")
     train.OBJECTIVES["cpo"] = Objective(lambda net, factor, s: {"loss": factor * net(torch.ones(2))})
     state = state_of(net, torch.float16)
-    logged = [step_on(1, [factor], net, state, s) for factor in (float("inf"), 1.0)]
+    logged = [train.train_step(1, [factor], net, state, s) for factor in (float("inf"), 1.0)]
     assert [(row["loss_scale"], row["skipped"]) for row in logged] == [(65536, True), (32768, False)]
 
 

@@ -121,11 +121,6 @@ class Backbone(ABC):
         self.latent_shape = (self.vae.config.latent_channels, *[s.resolution // self.vae_scale] * 2)
         self.shift = self.vae.config.shift_factor or 0.0
 
-    @property
-    def can_replay(self) -> bool:
-        """Whether training may record its passes as a CUDA graph. They must not use the host's memory."""
-        return False
-
     def component(self, kind: Network, name: str) -> Network:
         return self.place(self.files.load(kind, name, self.dtype))
 
@@ -243,19 +238,15 @@ class Backbone(ABC):
     # The diffusion process
 
     @torch.no_grad()
-    def posterior(self, pictures: Tensor) -> list[Tensor]:
-        """The VAE's means and standard deviations for pictures in [0, 1]."""
+    def encode(self, pictures: Tensor, noise: Tensor | float) -> Tensor:
+        """Pictures in [0, 1] to x0: the VAE's posterior mean plus `noise` standard deviations."""
 
-        def compute(part: slice) -> list[Tensor]:
+        def posterior(part: slice) -> list[Tensor]:
             found = self.vae.encode((2 * pictures[part] - 1).to(self.vae_dtype, memory_format=self.layout)).latent_dist
             return [found.mean, found.std]
 
         version, look_up = self.cached.get(pictures, (None, None))
-        return look_up(compute) if look_up and version == pictures._version else compute(slice(None))
-
-    def encode(self, pictures: Tensor, noise: Tensor | float) -> Tensor:
-        """Pictures in [0, 1] to x0: the VAE's posterior mean plus `noise` standard deviations."""
-        mean, std = self.posterior(pictures)
+        mean, std = look_up(posterior) if look_up and version == pictures._version else posterior(slice(None))
         return (mean.float() + std.float() * noise - self.shift) * self.vae.config.scaling_factor
 
     def decode(self, x0: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ class StableDiffusion(Backbone):
     half = torch.float16
     components: tuple[str, ...] = ("unet", "vae", "text_encoder")
     controlnet_class = "ControlNetModel"
-    blocks: tuple[str, ...] = ("ResnetBlock2D", "Transformer2DModel", "ControlNetConditioningEmbedding")
+    blocks = ("ResnetBlock2D", "Transformer2DModel")
     sampler = "UniPC"
     has_miniature = True
     has_fixed_text = True
@@ -85,10 +85,6 @@ class StableDiffusion(Backbone):
         self.text_tokens = self.tokenizer.model_max_length
         multiple = self.vae_scale * 2**unet.num_upsamplers
         require(s.resolution % multiple == 0, f"--resolution must be a multiple of {multiple} for this model.")
-
-    @property
-    def can_replay(self) -> bool:
-        return self.device.type == "cuda" and self.s.compile != "off" and not self.denoiser.is_gradient_checkpointing
 
     def noise_schedule(self) -> Json:
         """The scheduler's config. Eq. 1 and the sampler need a model that predicts noise on a schedule of betas."""
