@@ -115,7 +115,8 @@ def dpo_pairs(models: Models, s: Settings, examples: list[Example], counts: Coun
     c = [example.label for example in examples]
 
     candidates = [models.generator.generate(examples, sample, s.cfg) for sample in range(s.candidates)]
-    statistics = [task.compare(c, task.detect(pictures, s.detector)) for pictures in candidates]
+    detected = (task.detect(pictures, s.detector) for pictures in candidates)
+    statistics = [task.compare(c, found) for found in detected]
     scores = np.array([[task.score_one(one) for one in sample] for sample in statistics])  # (candidates, examples)
     merit = scores if task.higher_is_better else -scores
     counts.update(generations=scores.size)
@@ -225,7 +226,8 @@ def fill_shards(run: runs.Run, s: Settings, models: Models, data: Data) -> None:
             with job.open_shard(run, number, method.stored) as shard:
                 bar.update(shard.done)
                 batches = chunks(stretch[shard.done :], s.batch_size)  # An earlier run may have done some.
-                for batch, examples in zip(batches, data.batches(batches), strict=True):
+                readable = data.batches(batches)  # Each batch's examples, less its bad rows.
+                for batch, examples in zip(batches, readable, strict=True):
                     counts = Counter(examples=len(batch), bad_rows=len(batch) - len(examples))
                     pairs = method.make(models, s, examples, counts)
                     shard.add(pairs, counts)

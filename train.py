@@ -195,7 +195,7 @@ def reward(models: Models, batch: Batch, s: Settings) -> Terms:
     pretrain = loss.denoising_error(x_t.target, prediction)
 
     consistency = torch.zeros_like(pretrain)
-    chosen, share = batch.at_small_t(s.reward_max_t)
+    chosen, share = batch.at_small_t(s.reward_max_t)  # The examples to reward, and their share of the whole step.
     if chosen:
         estimates = estimated_images(backbone, x_t, prediction, chosen)
         compare = partial(task.reward, task.model(s.reward_model))
@@ -232,6 +232,8 @@ def guided_reward(models: Models, batch: Batch, s: Settings) -> Terms:
     backbone, policy, _, task = models
     x_0 = backbone.encode(batch.image, batch.vae_noise)  # All of them, so that the cache and compiled code serve.
     c = batch.condition
+
+    # Where t is small, x_0 is the policy's own sample.
     chosen, share = batch.at_small_t(s.reward_max_t)
     if chosen:
         noise = batch.fresh_draw.epsilon[chosen]
@@ -240,6 +242,7 @@ def guided_reward(models: Models, batch: Batch, s: Settings) -> Terms:
     x_t = backbone.noisy(x_0, *batch.draw, batch.text)
     prediction, terms = guided_passes(models, x_t, c, s)
 
+    # Those examples also get the reward.
     total = terms["loss"]
     logged = torch.zeros_like(total)
     if chosen:

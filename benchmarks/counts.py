@@ -204,7 +204,7 @@ def our_training(ledger: Ledger) -> dict[str, Count]:
                 stack.enter_context(mock.patch.object(backbone.vae, "encode", lambda _: encoded))
                 stack.enter_context(mock.patch.object(backbone, "text", lambda _: text))
             batch = batches.collate(blank_examples(size), backbone, batches.MicroBatch(1, range(size), size))
-            batch.step_t = torch.arange(size) * 1000 // size + 100  # Of five, one is sampled and rewarded.
+            batch.step_t = torch.tensor([0] + [999] * (size - 1))  # So guided-reward samples one example.
             train.train_step(1, [batch], models, state, replace(settings, batch_size=size))
 
     shared, guided = replace(s, regulariser="shared"), replace(s, objective="guided")

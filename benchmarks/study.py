@@ -29,6 +29,7 @@ from filelock import FileLock
 
 import cpo
 from cpo import images, miniature, presets, study_results
+from cpo.data.dataset import chunks
 from cpo.metrics import bootstrap, scoring
 from cpo.metrics.quality import Quality, colour_shift, frechet_distance, mean_colour
 from cpo.models import Model
@@ -182,7 +183,7 @@ class Split:
         self.oracle = self.resampled(scoring.oracle(task, self.examples))
 
     def features(self, pictures: list[np.ndarray]) -> np.ndarray:
-        parts = (self.quality.measure(pictures[start : start + 32]) for start in range(0, len(pictures), 32))
+        parts = (self.quality.measure(list(part)) for part in chunks(pictures, 32))
         return np.concatenate([np.array(part.features) for part in parts])
 
     def resampled(self, found: list[Statistics]) -> np.ndarray:
@@ -277,8 +278,10 @@ class Study:
         return float(self.once(f"tuning-{index}/{figure}/{method}-{spelled(point)}", work)[figure])
 
     def trial(self, method: str, point: Json, to_beat: float) -> Json:
-        score, start = self.on_tuning("score", 0, method, point), self.on_tuning("score", 0, "start", STOCK)
-        reduction = float(error_reduction(np.array(score), start, self.tuning_splits[0].oracle[0], True))
+        score = self.on_tuning("score", 0, method, point)
+        start = self.on_tuning("score", 0, "start", STOCK)
+        oracle = self.tuning_splits[0].oracle[0]
+        reduction = float(error_reduction(np.array(score), np.array(start), oracle, higher_is_better=True))
         found = {"point": point, "score": score, "merit": reduction}
         if reduction <= to_beat:  # FID is slow, so it is measured only where it could decide.
             return found

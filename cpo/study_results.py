@@ -34,7 +34,15 @@ VARIANTS = {
     "low_noise": "On t < 200 alone",
     "few": "On 102 triplets, as many as DPO's pairs",
 }
-STYLES = dict(zip(METHODS, zip(["black", "C0", "C9", "C1", "C4", "C2", "C3"], "Xoo^vsD", strict=True), strict=True))
+STYLES = {  # A colour and a marker.
+    "start": ("black", "X"),
+    "cpo_paper": ("C0", "o"),
+    "cpo": ("C9", "o"),
+    "dpo": ("C1", "^"),
+    "reward": ("C4", "v"),
+    "guided": ("C2", "s"),
+    "guided_reward": ("C3", "D"),
+}
 
 
 def load(name: str) -> Json:
@@ -94,7 +102,8 @@ def league_figure() -> "Figure":
             for seed in row.get("seeds", ()):
                 axes.plot(seed["fid_ratio"], seed["reduction"], ".", color=colour, markersize=3)
             axes.vlines(x, *row["reduction_ci"], color=colour)
-            axes.plot(x, y, marker, color=colour, markersize=7, label=METHODS[method], zorder=3 + (method == "start"))
+            layer = 4 if method == "start" else 3  # Other methods often land on the same spot.
+            axes.plot(x, y, marker, color=colour, markersize=7, label=METHODS[method], zorder=layer)
         axes.plot(1, 0, "X", color="black", markerfacecolor="white", markersize=7, label="Untrained, stock settings")
         axes.axhline(result["vae"]["reduction"], color="grey", linestyle="--", label="Real images through the VAE")
         limits = axes.get_xlim()

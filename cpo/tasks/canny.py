@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cpo import images
 from cpo.runtime.hub import Network
 
 DIRECTIONS = ((0, 1), (1, 1), (1, 0), (1, -1))  # (down, right) to the next pixel at 0, 45, 90 and 135 degrees.
@@ -21,8 +22,7 @@ class OpenCVCanny(NamedTuple):
     def edges(self, pictures: Tensor) -> list[np.ndarray]:
         import cv2
 
-        levels = (255 * pictures).round().byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()
-        return [cv2.Canny(picture, self.low, self.high) for picture in levels]
+        return [cv2.Canny(picture, self.low, self.high) for picture in images.to_arrays(pictures)]
 
 
 def soft_edges(detector: Network, pictures: Tensor) -> Tensor:
