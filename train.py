@@ -369,9 +369,11 @@ def train(data: Data, models: Models, state: TrainState, monitor: Monitor, s: Se
     stretches = [range(start, start + size) for start in range(first, first + per_rank, size)]
     wanted = (MicroBatch(step, positions, s.batch_size) for step in steps for positions in stretches)
 
-    # The VAE and the text encoder are frozen, so their outputs are kept for later epochs.
+    # Later epochs reuse the decoded pictures, and the outputs of the frozen VAE and text encoder.
     has_second_epoch = s.steps * s.batch_size > data.count
-    caches = Caches(state.world, s.cache_gib if has_second_epoch else 0, data.count)
+    cache_gib = s.cache_gib if has_second_epoch else 0
+    data.keep_decoded(cache_gib)
+    caches = Caches(state.world, cache_gib, data.count)
     stream = batches.stream(data, models.backbone, wanted, s.prompt_dropout, caches)
 
     monitor.begin()

@@ -86,10 +86,10 @@ def order(seed: int, epoch: int, count: int) -> np.ndarray:
 def example_at(data: Data, seed: int, position: int) -> Example:
     """The run's `position`-th example. Another takes a bad row's place, so every batch is full."""
     epoch, offset = divmod(position, data.count)
-    example = data.read(int(order(seed, epoch, data.count)[offset]))
+    example = data.read_for_training(int(order(seed, epoch, data.count)[offset]))
     replacements = np.random.default_rng([seed, REPLACEMENT, position])
     while example is None:
-        example = data.read(int(replacements.integers(data.count)))
+        example = data.read_for_training(int(replacements.integers(data.count)))
     return example
 
 

@@ -1,4 +1,4 @@
-"""The frozen encoders' outputs are kept between epochs, and no result depends on it."""
+"""Decoded pictures and the frozen encoders' outputs are kept between epochs, and no result depends on it."""
 
 import functools
 import os
@@ -7,14 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import diffusers
+import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import CPU, run, same_weights, spawn, wait
+from helpers import CPU, data, run, same_weights, spawn, wait
 
 import train
+from cpo import batches
 from cpo.backbones import BACKBONES
 from cpo.backbones.cache import Cache
+from cpo.data.dataset import Data
 from cpo.runtime.distributed import World
 
 # Three epochs over six rows, in batches that straddle the epochs' ends.
@@ -60,6 +63,40 @@ def test_what_is_cached_changes_no_bit(monkeypatch, objective, images_a_row):
     run("train", f"{flags} --steps 1", "resumed")
     assert same_weights(run("train", f"{flags} --cache-gib {room_for_three}", "resumed"), uncached)
     assert 8 * images_a_row < encoded("images") < 20 * images_a_row
+
+
+def test_rows_are_decoded_once_while_there_is_room(monkeypatch):
+    opened, parse, parsed = data("scenes:train", limit=5), Data.parse, []
+    monkeypatch.setattr(Data, "parse", lambda self, index: parsed.append(index) or parse(self, index))
+    opened.keep_decoded(2.5 * sum(a.nbytes for a in vars(parse(opened, 0)).values() if hasattr(a, "nbytes")) / 2**30)
+    first, second = ([opened.read_for_training(index) for index in (4, 0, 3)] for _ in range(2))
+    assert parsed == [4, 0, 3, 3] and opened.reads == 6
+    for one, other in zip(first, second, strict=True):
+        np.testing.assert_equal(vars(one), vars(other))
+    assert opened.read(4).original.size == opened.read(4).size  # Validation may share the data, and needs the file.
+
+
+def test_what_an_objective_does_to_a_label_is_gone_by_the_next_epoch(plugins):
+    def erasing(models, batch, s):
+        assert all(label.any() for label in batch.labels)
+        for label in batch.labels:
+            label.fill(0)
+        return train.diffusion(models, batch, s)
+
+    train.OBJECTIVES["erasing"] = train.Objective(erasing, ("images",), reads=(), has_reference=False)
+    flags = f"{EPOCHS} --task ade20k --data scenes:train --objective erasing"
+    assert (run("train", flags) / "checkpoint-5").exists()
+
+
+def test_training_decodes_each_row_in_its_first_epoch_only(monkeypatch):
+    parse, loop, parsed = Data.parse, train.train, []
+    monkeypatch.setattr(Data, "parse", lambda self, index: parsed.append(index) or parse(self, index))
+    monkeypatch.setattr(train, "train", lambda *arguments: (parsed.clear(), loop(*arguments)))
+    monkeypatch.setattr(batches, "prefetch", map)  # In threads, two epochs may ask for a row at once.
+    run("train", EPOCHS, "kept")
+    assert sorted(parsed) == list(range(6))
+    run("train", f"{EPOCHS} --cache-gib 0", "not_kept")
+    assert len(parsed) == 20
 
 
 def in_a_rank(folder):

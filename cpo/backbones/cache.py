@@ -37,6 +37,8 @@ class Cache:
         micro-batch, which also keeps the compiled shape. The CPU's rounding depends on the place in a batch too,
         so it encodes each input alone.
         """
+        if outputs := self.read(slots):
+            return outputs
         size = 1 if self.device.type == "cpu" else len(slots)
         groups = []
         for start in range(0, len(slots), size):

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -28,6 +29,7 @@ B = TypeVar("B")
 Indices = Sequence[int]
 PROBED = 32  # The first rows, whose labels must read.
 COUNTED = 128  # The rows that are read for the first line, where a source cannot count without reading.
+KEPT_GIB = 1  # The most main memory that a process gives to decoded pictures.
 
 
 def prefetch(work: Callable[[A], B], items: Iterable[A], ahead: int = 4) -> Iterator[B]:
@@ -70,6 +72,8 @@ class Data:
         self.twin_keys: set[int] = set()  # In validation data: of all the rows that show its pictures.
         self.bad: dict[int, str] = {}
         self.reads = 0
+        self.kept: dict[int, Example] = {}  # Decoded rows, for training's later epochs,
+        self.room = 0.0  # and the bytes that more of them may take.
 
     @property
     def count(self) -> int:
@@ -215,6 +219,23 @@ class Data:
             few = len(self.bad) <= min(max(20, 0.1 * self.reads), self.count / 2)
             require(few, f"{len(self.bad)} rows of {self.s.data} are bad, the last being {error}. Repair the data.")
             return None
+
+    def keep_decoded(self, cache_gib: float) -> None:
+        self.room = min(cache_gib, KEPT_GIB) * 2**30
+
+    def read_for_training(self, index: int) -> Example | None:
+        """As `read`, without the stored file and the judge's target. While there is room, the row is kept."""
+        if example := self.kept.get(index):
+            self.reads += 1
+        elif example := self.read(index):
+            example = replace(example, file=None, target=None)
+            size = sum(part.nbytes for part in vars(example).values() if isinstance(part, np.ndarray))
+            if size <= self.room:
+                self.room -= size
+                self.kept[index] = example
+        else:
+            return None
+        return replace(example, label=deepcopy(example.label))  # A copy, since detectors and objectives may change it.
 
     def examples(self, indices: Iterable[int]) -> list[Example]:
         """Those that are readable."""
