@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from tensorboard.compat.proto.summary_pb2 import Summary
 
 from cpo.runtime.distributed import World
 from cpo.runtime.writing import write
@@ -38,8 +39,8 @@ class Log:
         if self.board:
             with self.path.open("a") as file:
                 print(json.dumps(self.rows[-1]), file=file)
-            for key, value in finite.items():
-                self.board.add_scalar(key, value, step)
+            scalars = [Summary.Value(tag=key, simple_value=value) for key, value in finite.items()]
+            self.board.file_writer.add_summary(Summary(value=scalars), step)  # One event, not one for each.
 
     def show(self, step: int, picture: Path) -> None:
         if self.board:
