@@ -48,7 +48,7 @@ from cpo.settings import Json
 from cpo.training.monitor import Monitor
 
 WARM_UP = 2  # Steps at the start of a run that are not timed.
-READ_AHEAD = 4  # Steps that are planned but never taken, so that the last timed ones still read data.
+READ_AHEAD = 6  # Steps that follow the timed ones of an epoch, so that all of those read its data.
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ class Benchmark:
         self.sampler = {"sampler_steps": s.sampler_steps} if s.sampler_steps else {}
         base, net = (miniature.SCENES, "miniature:controlnet-canny") if s.tiny else save_sd15(work / "sd15", s.narrow)
         self.flags |= {"base_model": base, "controlnet": net}
-        write_data(work, max(self.images, (WARM_UP + self.steps) * max(s.triplets)), size)
+        write_data(work, max(self.images, (WARM_UP + self.steps + READ_AHEAD) * max(s.triplets)), size)
         self.source = {"data": f"{work}/source.parquet:train", "limit": self.images}
 
     def seconds(self, work: Callable[[], object]) -> float:
@@ -153,7 +153,7 @@ class Benchmark:
     def our_training(self, triplets: int, regulariser: str) -> Json:
         """Triplets a second in the first epoch and the second. A huge margin keeps every hinge active."""
         reset_memory()
-        epoch, after_step = WARM_UP + self.steps, Monitor.after_step
+        epoch, after_step = WARM_UP + self.steps + READ_AHEAD, Monitor.after_step
         last, ends, peaks = epoch + self.steps, [self.clock()], [0.0]
 
         class Enough(Exception):
@@ -180,7 +180,7 @@ class Benchmark:
                 out=tempfile.mkdtemp(dir=self.work),
             )
         return {
-            "first_epoch": triplets * self.steps / (ends[epoch] - ends[WARM_UP]),
+            "first_epoch": triplets * self.steps / (ends[WARM_UP + self.steps] - ends[WARM_UP]),
             "later": triplets * self.steps / (ends[last] - ends[epoch]),
             "start_seconds": ends[WARM_UP] - ends[0],
             "peak_gib": max(peaks[1 + WARM_UP :], default=0.0),  # Of the steps, without the trials before them.
