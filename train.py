@@ -31,7 +31,7 @@ from cpo.stages import loss
 from cpo.training import planning, setup
 from cpo.training.monitor import Monitor, Trained
 from cpo.training.planning import Plan
-from cpo.training.state import TrainState
+from cpo.training.state import TrainState, flatten
 
 MAX_NORM = 1.0  # Of the gradient, as in the authors' code.
 
@@ -396,7 +396,7 @@ def main(s: Settings) -> Trained:
 
         models = setup.load_models(run, s, objective, data)
         controlnet = models.policy.net
-        adamw = torch.optim.AdamW([p for p in controlnet.parameters() if p.requires_grad], fused=True)
+        adamw = torch.optim.AdamW([flatten(controlnet)], fused=True)
         state = TrainState(controlnet, adamw, run.world, models.backbone.dtype, s.ema)
 
         plan = measure_scale(plan, run, s, data, models)

@@ -45,7 +45,7 @@ from cpo.runtime.distributed import World
 from cpo.runtime.hub import Network
 from cpo.runtime.writing import write_json
 from cpo.settings import Json
-from cpo.training.state import TrainState
+from cpo.training.state import TrainState, flatten
 
 CPU, META, aten = torch.device("cpu"), torch.device("meta"), torch.ops.aten
 HALF = torch.bfloat16  # As large as float16, and needs no loss scale, which fake tensors could not update.
@@ -190,9 +190,8 @@ def our_training(ledger: Ledger) -> dict[str, Count]:
     ready(backbone, policy, reference)
     models = Models(backbone, Model(backbone, policy), Model(backbone, reference), presets.task(s, CPU))
     with FAKE:
-        adamw = torch.optim.AdamW(policy.parameters(), fused=True)
+        adamw = torch.optim.AdamW([flatten(policy)], fused=True)
         state = TrainState(policy, adamw, World(CPU), HALF, s.ema)
-        state.allocate()
 
     def step(size: int, settings: train.Settings = s, is_cached: bool = False) -> None:
         with ExitStack() as stack:

@@ -98,7 +98,7 @@ def test_the_trial_holds_everything_and_changes_nothing(monkeypatch, flags):
 
     def tried_on_the_cpu(s, data, models, state):
         def largest(fitting):
-            assert len(state.adamw.state) == len(state.parameters)
+            assert state.adamw.state[state.weights]["exp_avg_sq"].shape == state.weights.shape
             models.backbone.vae.decoder.register_forward_hook(lambda _, __, output: tried.append(len(output)))
             for size in fitting.sizes:
                 fitting.trial(size)

@@ -35,13 +35,13 @@ from cpo.objectives import Objective
 from cpo.runtime import hub, runs
 from cpo.runtime.distributed import World
 from cpo.training import planning
-from cpo.training.state import TrainState
+from cpo.training.state import TrainState, flatten
 
 QUICK = "--tiny --val-data none"
 
 
 def state_of(net, dtype=torch.float32, ema=False, **options):
-    adamw = torch.optim.AdamW([p for p in net.parameters() if p.requires_grad], fused=True, **options)
+    adamw = torch.optim.AdamW([flatten(net)], fused=True, **options)
     return TrainState(net, adamw, World(CPU), dtype, ema)
 
 

@@ -126,7 +126,7 @@ def micro_batch_size(s: TrainingOptions, data: Data, models: Models, state: Trai
             worst_case(size)
         return size
 
-    state.allocate()
+    world.all_reduce(state.gradient)  # It is zero, and stays so. NCCL takes its buffers now, before the trials.
     fitting = memory.Fitting(worst_case, sizes, lambda: backbone.save_memory(policy.net), world)
     size = fitting.choose()
     compile_models()

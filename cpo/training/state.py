@@ -12,10 +12,36 @@ from cpo.settings import Json
 
 Weights = dict[str, Tensor]
 SAMPLED = 17  # Every 17th weight is checked for having changed.
+MOMENTS = ("exp_avg", "exp_avg_sq")  # AdamW's.
+
+
+def trained(net: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: p for name, p in net.named_parameters() if p.requires_grad}
+
+
+def lengths(net: nn.Module) -> list[int]:
+    return [4 * math.ceil(p.numel() / 4) for p in trained(net).values()]  # Compiled kernels need alignment.
+
+
+def views(vector: Tensor, net: nn.Module) -> list[Tensor]:
+    """The vector's stretch for each trained parameter, in that one's shape and layout."""
+    stretches = zip(trained(net).values(), vector.split(lengths(net)), strict=True)
+    return [stretch.as_strided(p.shape, p.stride()) for p, stretch in stretches]
+
+
+def flatten(net: nn.Module) -> Tensor:
+    """One vector, of which the trained parameters become views. Their gradients become views of its `grad`."""
+    parameters = list(trained(net).values())
+    weights = parameters[0].new_zeros(sum(lengths(net)))
+    weights.grad = torch.zeros_like(weights)
+    for p, weight, gradient in zip(parameters, views(weights, net), views(weights.grad, net), strict=True):
+        p.data = weight.copy_(p.detach())
+        p.grad = gradient
+    return weights
 
 
 class TrainState:
-    """Every parameter's `grad` is a view of `gradient`, so that one call sums, clips or clears them all.
+    """`adamw` holds the net's flattened weights, so that one call sums, clips or applies the whole gradient.
 
     DistributedDataParallel expects one forward call per backward pass. Objectives call parts of the
     ControlNet separately, and as often as they like, so train.py does the all-reduce itself.
@@ -23,13 +49,13 @@ class TrainState:
 
     def __init__(self, net: nn.Module, adamw: torch.optim.AdamW, world: World, dtype: torch.dtype, ema: bool) -> None:
         self.net, self.adamw, self.world = net, adamw, world
-        self.parameters = {name: p for name, p in net.named_parameters() if p.requires_grad}
-        sizes = [4 * math.ceil(p.numel() / 4) for p in self.parameters.values()]  # The fused kernels need alignment.
-        self.gradient = torch.zeros(sum(sizes), device=world.device)
-        for p, part in zip(self.parameters.values(), self.gradient.split(sizes), strict=True):
-            p.grad = part.as_strided(p.shape, p.stride())
-        weights = (p.detach() for p in self.parameters.values())  # These views step through memory, in any layout.
-        self.sampled = [w.as_strided([math.ceil(w.numel() / SAMPLED)], [SAMPLED]) for w in weights]
+        self.parameters = trained(net)
+        (self.weights,) = adamw.param_groups[0]["params"]
+        self.gradient: Tensor = self.weights.grad
+        # Made here and not by the first step, so that the trials of the micro-batch count this memory.
+        self.moments = {name: torch.zeros_like(self.weights) for name in MOMENTS}
+        self.steps_taken = self.weights.new_zeros(())
+        adamw.state[self.weights] = self.moments | {"step": self.steps_taken}
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=dtype == torch.float16)
         self.ema = None
         if ema:
@@ -37,16 +63,8 @@ class TrainState:
 
             self.ema = EMAModel(self.parameters.values(), foreach=True)
 
-    def allocate(self) -> None:
-        """Take the memory that the first step would: AdamW's state, and NCCL's buffers for an all-reduce."""
-        for p in self.parameters.values():
-            if not self.adamw.state[p]:
-                moments = {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
-                self.adamw.state[p] = {"step": torch.zeros((), device=p.device), **moments}
-        self.world.all_reduce(self.gradient)  # It is zero, and stays so.
-
     def sample_of_weights(self) -> Tensor:
-        return torch.cat(self.sampled)
+        return self.weights[::SAMPLED].clone()
 
     def read(self, values: dict[str, Tensor]) -> dict[str, float]:
         """A step's figures as numbers, with a single wait for the GPU. In float16 they include the loss scale."""
@@ -81,12 +99,18 @@ class TrainState:
             swap()
 
     def state_dict(self) -> Json:
+        """AdamW's state is stored by parameter, so that the file does not depend on how they lie in memory."""
+        by_parameter = zip(*(views(moment, self.net) for moment in self.moments.values()), strict=True)
+        states = [dict(zip(MOMENTS, pair, strict=True), step=self.steps_taken) for pair in by_parameter]
         live = self.net.state_dict() if self.ema else None  # Otherwise they are the checkpoint's ControlNet.
-        return {"adamw": self.adamw.state_dict(), "scaler": self.scaler.state_dict(), "live": live}
+        return {"adamw": {"state": dict(enumerate(states))}, "scaler": self.scaler.state_dict(), "live": live}
 
     def load_state_dict(self, state: Json) -> None:
         """The net must have been loaded from the checkpoint's ControlNet."""
-        self.adamw.load_state_dict(state["adamw"])
+        own = self.state_dict()["adamw"]["state"]
+        for index, stored in state["adamw"]["state"].items():
+            for name, view in own[index].items():
+                view.copy_(stored[name])
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
         if state["live"]:
