@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN = .venv/bin
 
 .PHONY: demo test test-gpu lint notebooks
@@ -21,13 +21,13 @@ lint: .venv/installed-for-tests
 notebooks: .venv/installed
 	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks
 
-.venv/installed: requirements.txt
+.venv/installed: requirements.txt .python-version
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -r requirements.txt
 	touch $@
 
 # Tests compare two of controlnet_aux's networks with ours. Its own requirements would bring a second OpenCV.
 .venv/installed-for-tests: .venv/installed Makefile
-	$(BIN)/python -m pip install ruff==0.17.8 mypy==2.5.0 einops hatchling
+	$(BIN)/python -m pip install ruff==0.17.9 mypy==2.5.0 einops hatchling
 	$(BIN)/python -m pip install --no-deps controlnet_aux
 	touch $@

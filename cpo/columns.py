@@ -1,12 +1,12 @@
 """The names under which data keeps its pictures, captions and conditions. Matched in any case, in this order."""
 
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import Any
 
 from cpo.errors import require
 
-Cell: TypeAlias = Any  # Whatever a file format stores: a path, bytes, a `datasets` image, text, nested lists.
-Row: TypeAlias = dict[str, Cell]
+type Cell = Any  # Whatever a file format stores: a path, bytes, a `datasets` image, text, nested lists.
+type Row = dict[str, Cell]
 
 IMAGE_COLUMNS = (
     *("image", "file_name", "filename", "file", "path", "image_path", "jpg", "winner_image"),

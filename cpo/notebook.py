@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from cpo import plots, variance_report
 from cpo.evaluation import tables
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from ipywidgets import ValueWidget
     from matplotlib.figure import Figure
 
-R = TypeVar("R")
 VALIDATION_COLUMNS = {
     "step": "step",
     "score": "score",
@@ -44,7 +43,7 @@ def table(stage: str, result: Any) -> str:
     return tables.table(result, escape) if "rows" in result else ""  # An export has no scores.
 
 
-def run(stage: str, work: Callable[[], R]) -> R:
+def run[R](stage: str, work: Callable[[], R]) -> R:
     """Warnings stay in sight. The stage's other messages are folded away under its table."""
     from IPython.display import Markdown, display
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, make_dataclass
-from typing import Literal, NamedTuple, TypeAlias, TypedDict, TypeVar
+from typing import Literal, NamedTuple, TypedDict
 
 from torch import Tensor
 
@@ -12,8 +12,7 @@ from cpo.errors import require
 from cpo.models import Model
 from cpo.tasks import Task
 
-S = TypeVar("S")
-Terms: TypeAlias = dict[str, Tensor]  # (B,) values, "loss" among them. The mean of each is logged.
+type Terms = dict[str, Tensor]  # (B,) values, "loss" among them. The mean of each is logged.
 
 
 class Models(NamedTuple):
@@ -66,7 +65,7 @@ class Objective:
     step_size: float = 0.07  # --lr auto makes a step change the prediction by this share of the ControlNet's effect.
     flags: type | None = None  # A dataclass whose fields become flags of train.py.
 
-    def settings(self, common: type[S]) -> type[S]:
+    def settings[S](self, common: type[S]) -> type[S]:
         """train.py's settings, with this objective's own flags added."""
         if self.flags is None:
             return common

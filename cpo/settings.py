@@ -2,15 +2,15 @@
 
 import math
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal, Self, TypeAlias, get_type_hints
+from typing import Any, Literal, Self, get_type_hints
 
 import typeguard
 import tyro
 
 from cpo.errors import UserError, require
 
-Json: TypeAlias = dict[str, Any]
-Side: TypeAlias = Literal["both", "prompted"]
+type Json = dict[str, Any]
+Side = Literal["both", "prompted"]  # Not a `type` statement, which would hide the choices in error messages.
 
 
 def flag(name: str) -> str:

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import threading
+import urllib.error
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -14,7 +15,9 @@ import datasets
 import pytest
 from helpers import ROOT, command, data
 
+from cpo.errors import UserError
 from cpo.miniature import scenes
+from cpo.runtime import hub
 
 COMMIT = "a" * 40
 CLAIMED_SIZES = {"owner/huge": int(5.5e11), "owner/large": int(2e10)}  # Of each file.
@@ -227,3 +230,10 @@ def test_a_model_in_a_spaces_subfolder(answers):
 
 def test_a_cache_with_only_the_fp16_variant_opens_offline(answers):
     assert answers["offline"]["half"] == ["diffusion_pytorch_model.fp16.bin"]
+
+
+def test_a_missing_page_is_not_taken_for_a_fault_of_the_disk():
+    with pytest.raises(UserError, match="Could not get 'weights' .HTTP Error 404"), hub.downloading("weights"):
+        raise urllib.error.HTTPError("http://localhost/weights", 404, "Not Found", {}, None)
+    with pytest.raises(IsADirectoryError), hub.downloading("weights"):
+        open(".").close()

@@ -6,7 +6,6 @@ A single file holds no config, so that comes from the base model and the file's 
 import json
 import re
 from pathlib import Path
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from cpo.runtime import hub
 from cpo.runtime.hub import Network
 from cpo.settings import Json
 
-Weights: TypeAlias = dict[str, Tensor]
+type Weights = dict[str, Tensor]
 
 # The layer that takes the condition: in diffusers' ControlNets for a UNet, in the original ones, and in FLUX's.
 CONDITION_INPUTS = (

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -21,8 +20,6 @@ from cpo.presets import Choice, check_sides
 from cpo.runtime import signals
 from cpo.settings import Common, Json, flag
 
-S = TypeVar("S", bound=Common)
-R = TypeVar("R")
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
 
 
@@ -46,7 +43,7 @@ def as_flag_value(value: object, default: object) -> object:
 
 
 @dataclass
-class Stage(Generic[S, R]):
+class Stage[S: Common, R]:
     """One of the four top-level files, ready to be called with flags or with keyword arguments."""
 
     name: str

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
 
 from cpo import images, plots, presets
 from cpo.columns import Row
@@ -18,7 +17,7 @@ from cpo.settings import PATH_FLAGS, Common, Json
 from cpo.tasks import Task
 from cpo.tasks.base import Statistics
 
-Counts: TypeAlias = Counter[str]
+type Counts = Counter[str]
 # Besides --data and --plugin, the flags that may name a local file or folder.
 NAMING_FLAGS = ("out", "base_model", "controlnet", "adapter", "detector", "judge", "quality_model", *PATH_FLAGS)
 PREVIEWED = 8

@@ -8,7 +8,6 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -24,15 +23,13 @@ from cpo.errors import BadLabel, BadRow, UserError, require
 from cpo.settings import DataOptions
 from cpo.tasks import Task
 
-A = TypeVar("A")
-B = TypeVar("B")
 Indices = Sequence[int]
 PROBED = 32  # The first rows, whose labels must read.
 COUNTED = 128  # The rows that are read for the first line, where a source cannot count without reading.
 KEPT_GIB = 1  # The most main memory that a process gives to decoded pictures.
 
 
-def prefetch(work: Callable[[A], B], items: Iterable[A], ahead: int = 4) -> Iterator[B]:
+def prefetch[A, B](work: Callable[[A], B], items: Iterable[A], ahead: int = 4) -> Iterator[B]:
     """map(work, items), computed ahead in threads. Decoding and resizing release the GIL."""
     with ThreadPoolExecutor(ahead) as pool:
         waiting: deque[Future[B]] = deque()
@@ -44,7 +41,7 @@ def prefetch(work: Callable[[A], B], items: Iterable[A], ahead: int = 4) -> Iter
             yield waiting.popleft().result()
 
 
-def chunks(items: Sequence[A], size: int) -> list[Sequence[A]]:
+def chunks[A](items: Sequence[A], size: int) -> list[Sequence[A]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from io import FileIO
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -22,7 +22,6 @@ from cpo.errors import require
 from cpo.runtime import support
 from cpo.settings import ModelOptions, RunOptions
 
-T = TypeVar("T")
 WAITING = timedelta(days=7)  # For Python values, over Gloo: one process may download or save while the others wait.
 SUMMING = timedelta(minutes=30)  # For gradients, over NCCL. Only compiling keeps a healthy process away for long.
 
@@ -52,7 +51,7 @@ class World:
             return tqdm(disable=True)
         return tqdm(desc=what, total=total, initial=done, mininterval=2)
 
-    def for_this_rank(self, work: Sequence[T]) -> Sequence[T]:
+    def for_this_rank[T](self, work: Sequence[T]) -> Sequence[T]:
         """This process's items."""
         return work[self.rank :: self.size]
 
@@ -62,19 +61,19 @@ class World:
             dist.all_reduce(tensor, group=self.gpus if tensor.is_cuda else None)
         return tensor
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every process's value, on every process. Also waits for all of them."""
         values: list[T] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
-    def merge(self, part: dict[int, T]) -> dict[int, T]:
+    def merge[T](self, part: dict[int, T]) -> dict[int, T]:
         """All processes' entries, in the order of their keys."""
         merged = {key: value for part in self.gather(part) for key, value in part.items()}
         return {key: merged[key] for key in sorted(merged)}
 
-    def on_first(self, work: Callable[[], T]) -> T:
+    def on_first[T](self, work: Callable[[], T]) -> T:
         """Run on rank 0 and share the result. If it fails there, the others exit without a second message."""
         result: list[T] = []
         try:

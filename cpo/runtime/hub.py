@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
+from urllib.error import URLError
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -18,7 +19,7 @@ from cpo import miniature
 from cpo.errors import UserError, require
 from cpo.runtime.writing import write
 
-Network: TypeAlias = Any  # A model of diffusers, transformers or ultralytics, whose attributes have no types.
+type Network = Any  # A model of diffusers, transformers or ultralytics, whose attributes have no types.
 
 NEW = "new"  # In place of a ControlNet's name: a copy of the base model's encoder.
 
@@ -64,7 +65,8 @@ def downloading(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, UserError) or getattr(error, "filename", None) or getattr(error, "errno", None) == 28:
+        names_a_file = getattr(error, "filename", None) and not isinstance(error, URLError)  # There it is the URL.
+        if isinstance(error, UserError) or names_a_file or getattr(error, "errno", None) == 28:
             raise  # Ours already, or a fault of the local disk.
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise UserError(

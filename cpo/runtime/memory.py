@@ -9,7 +9,7 @@ import math
 import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Protocol, Self, TypeVar
+from typing import Protocol, Self
 
 import torch
 
@@ -28,10 +28,6 @@ class Sliceable(Protocol):
     def __getitem__(self, part: slice, /) -> Self: ...
 
 
-Items = TypeVar("Items", bound=Sliceable)
-Result = TypeVar("Result")
-
-
 def release() -> None:
     """Give back what a pass that ran out of memory has left behind."""
     gc.collect()
@@ -44,7 +40,7 @@ class Parts:
 
     size: int | None = None  # None is the whole batch.
 
-    def map(self, work: Callable[[Items], Iterable[Result]], items: Items) -> list[Result]:
+    def map[Items: Sliceable, Result](self, work: Callable[[Items], Iterable[Result]], items: Items) -> list[Result]:
         """`work` gives one result for each item of a part."""
         results: list[Result] = []
         while len(results) < len(items):

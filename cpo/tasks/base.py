@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -20,8 +20,8 @@ from cpo.runtime.hub import Network
 from cpo.settings import Json, TaskOptions
 
 # Each task chooses these two types for itself.
-Label: TypeAlias = Any  # Its form of a condition, at the run's resolution: keypoints, class ids or a map.
-Statistics: TypeAlias = Any  # What `compare` finds for one image.
+type Label = Any  # Its form of a condition, at the run's resolution: keypoints, class ids or a map.
+type Statistics = Any  # What `compare` finds for one image.
 
 # Detectors that plug-ins add, by the name that --detector and --judge take. Given the device, each
 # returns a function from pictures, (B, 3, H, W) in [0, 1], to the task's labels.

@@ -153,7 +153,7 @@ class Canny(Lines):
 
     def score(self, statistics: list[list[Statistics]], weights: np.ndarray) -> dict[str, np.ndarray]:
         """Pixel-exact F1, pooled over a prompt's samples. Two empty maps agree perfectly."""
-        totals = (np.sum(samples, 0) for samples in statistics)
+        totals = (np.array(samples).sum(0) for samples in statistics)
         return {"score": weighted_mean([100 * both / edges if edges else 100 for both, edges in totals], weights)}
 
 

@@ -36,7 +36,7 @@ class Log:
     def add(self, step: int, values: dict[str, float], **notes: object) -> None:
         finite = {key: value for key, value in values.items() if math.isfinite(value)}
         self.rows.append({"step": step} | {key: finite.get(key) for key in values} | notes)
-        if self.board:
+        if self.board and self.board.file_writer:
             with self.path.open("a") as file:
                 print(json.dumps(self.rows[-1]), file=file)
             scalars = [Summary.Value(tag=key, simple_value=value) for key, value in finite.items()]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -20,8 +20,6 @@ from cpo.runtime.runs import Run
 from cpo.settings import TrainingOptions
 from cpo.training import checkpoints
 from cpo.training.state import TrainState
-
-S = TypeVar("S", bound=TrainingOptions)
 
 MOST_EPOCHS = 100  # Over a user's data, by default.
 FEWEST_STEPS_AN_EPOCH = 16  # By default, the batch shrinks towards SMALL_BATCH to allow these.
@@ -44,7 +42,7 @@ class Plan:
     margin: float | Literal["auto"] | None
     anchor: float | Literal["auto"]
 
-    def applied_to(self, s: S) -> S:
+    def applied_to[S: TrainingOptions](self, s: S) -> S:
         """The settings as an objective sees them."""
         return replace(s, **asdict(self))
 

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 from cpo import presets
 from cpo.commands import hints
@@ -18,8 +17,6 @@ from cpo.runtime.runs import Run
 from cpo.settings import VALIDATION_FLAGS, TrainingOptions
 from cpo.training import checkpoints
 from cpo.training.validation import Validation
-
-S = TypeVar("S", bound=TrainingOptions)
 
 RESUME_POLICY = runs.ResumePolicy(
     "train",
@@ -51,7 +48,7 @@ def check(s: TrainingOptions, objective: Objective) -> None:
     )
 
 
-def resolved(s: S) -> S:
+def resolved[S: TrainingOptions](s: S) -> S:
     saved = runs.settings_of_work(Path(s.out), RESUME_POLICY)
     measured = {name for name in saved.get("automatic", ()) if getattr(s, name) == "auto"}
     changes = {name: saved[name] for name in KEPT if name in saved and (name not in s.given or name in measured)}

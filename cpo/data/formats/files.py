@@ -9,7 +9,6 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 from tqdm import tqdm
 
@@ -18,11 +17,10 @@ from cpo.errors import UserError, require
 from cpo.runtime import runs
 from cpo.settings import Json
 
-A = TypeVar("A")
 PATIENCE = 2.0  # Seconds.
 
 
-def progress(items: Iterable[A], doing: str) -> Iterator[A]:
+def progress[A](items: Iterable[A], doing: str) -> Iterator[A]:
     """The items, with a progress bar on rank 0 once they have taken a while."""
     yield from tqdm(items, doing, delay=PATIENCE, leave=False, disable=os.environ.get("RANK", "0") != "0")
 

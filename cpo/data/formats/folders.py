@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 import numpy as np
 
@@ -33,7 +33,7 @@ PEEKED = 20  # Text files that are read to tell what their kind holds.
 MOST_READ = 5000  # Captions that are read to count the empty ones.
 YOLO_POSE_LENGTHS = ({5 + 17 * 2}, {5 + 17 * 3})
 
-Parent: TypeAlias = tuple[str, tuple[str, ...]]  # A split, and a folder within it.
+type Parent = tuple[str, tuple[str, ...]]  # A split, and a folder within it.
 
 
 class Store(Protocol):

@@ -13,7 +13,6 @@ from contextlib import closing
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
@@ -29,7 +28,7 @@ FILE_SUFFIXES = (*images.SUFFIXES, *images.RAW_SUFFIXES, ".json")
 SAMPLED = 1000  # The first rows, which show where each column's files lie.
 TRIED = 20  # Of a column's files, those that are looked for.
 
-Records: TypeAlias = Generator[tuple[int, Row], None, None]  # Rows, each with the position to read it from again.
+type Records = Generator[tuple[int, Row], None, None]  # Rows, each with the position to read it from again.
 
 
 class NoHeader(UserError):
