@@ -49,3 +49,21 @@ def test_outputs_and_gradients_are_the_stock_layers(options, left, recompute):
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
     with torch.no_grad():
         torch.testing.assert_close(ours(x, torch.tensor([3, 700]), text).sample, found)
+
+
+@pytest.mark.parametrize("with_gradients", [False, True])
+def test_conditions_embedded_in_parts_are_the_stock_layers(monkeypatch, with_gradients):
+    monkeypatch.setattr(layers, "CPU_EMBEDDED_PIXELS", 2 * 8**2)
+    stock = diffusers.models.controlnets.controlnet.ControlNetConditioningEmbedding(4, 3, (4, 8)).double()
+    torch.nn.init.normal_(stock.conv_out.weight)
+    ours, conditions = copy.deepcopy(stock), torch.rand(5, 3, 8, 8).double()
+    layers.streamline(ours)
+    assert type(ours) is layers.ControlNetConditioningEmbedding
+    with torch.set_grad_enabled(with_gradients):
+        found, expected = ours(conditions), stock(conditions)
+    torch.testing.assert_close(found, expected)
+    if with_gradients:
+        gradients = (
+            torch.autograd.grad(y.square().sum(), [*net.parameters()]) for y, net in [(found, ours), (expected, stock)]
+        )
+        torch.testing.assert_close(*gradients)

@@ -9,10 +9,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from diffusers.models import attention, resnet, upsampling
+from diffusers.models.controlnets import controlnet
 from diffusers.models.transformers import transformer_2d
 from torch import Tensor, nn
 
 from cpo.backbones.base import repeated
+
+CPU_EMBEDDED_PIXELS = 256**2  # The most to embed at once there, so that the activations stay in the cache.
 
 
 def silu(x: Tensor) -> Tensor:
@@ -97,7 +100,25 @@ class Upsample2D(upsampling.Upsample2D):
         return F.conv_transpose2d(x, self.conv.weight, self.conv.bias, stride=2, padding=1)
 
 
-REPLACEMENTS: dict[type, Any] = {ours.__base__: ours for ours in (ResnetBlock2D, Transformer2DModel, Upsample2D)}
+class ControlNetConditioningEmbedding(controlnet.ControlNetConditioningEmbedding):
+    """It works at the pictures' resolution, so its activations are the largest of a ControlNet."""
+
+    @staticmethod
+    def fits(stock: Any) -> bool:
+        return True
+
+    def embed(self, h: Tensor) -> Tensor:
+        for conv in (self.conv_in, *self.blocks):
+            h = silu(conv(h))
+        return self.conv_out(h)
+
+    def forward(self, conditions: Tensor) -> Tensor:
+        at_once = max(1, CPU_EMBEDDED_PIXELS // conditions[0, 0].numel()) if conditions.is_cpu else len(conditions)
+        return torch.cat([self.embed(part) for part in conditions.split(at_once)])
+
+
+OURS = (ResnetBlock2D, Transformer2DModel, Upsample2D, ControlNetConditioningEmbedding)
+REPLACEMENTS: dict[type, Any] = {ours.__base__: ours for ours in OURS}
 
 
 @torch.no_grad()
