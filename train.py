@@ -28,7 +28,7 @@ from cpo.objectives import CPO_FLAGS, GUIDED_FLAGS, OBJECTIVES, REWARD_FLAGS, Mo
 from cpo.runtime import runs
 from cpo.settings import TrainingOptions
 from cpo.stages import loss
-from cpo.training import planning, setup
+from cpo.training import ahead, planning, setup
 from cpo.training.monitor import Monitor, Trained
 from cpo.training.planning import Plan
 from cpo.training.state import TrainState, flatten
@@ -105,18 +105,24 @@ class Passes:
         return iter((self.d_theta, self.d_ref, self.pretrain))
 
 
-def cpo_passes(models: Models, batch: Batch, s: Settings) -> Passes:
-    """Eq. 8 for CPO: one image, two conditions. Also Eq. 11's L_pretrain."""
-    backbone, policy, reference, _ = models
+@torch.no_grad()
+def cpo_frozen(models: Models, batch: Batch, s: Settings) -> tuple[Noisy, Noisy, Tensor, Tensor]:
+    """The passes that no trained weight enters: the noisy image, and the reference's two predictions."""
+    backbone, _, reference, _ = models
     if s.regulariser == "fresh":
         x_t, x_fresh = batch.noisy_twice(backbone)  # Eq. 1 at t with ε, and at t' with ε'.
     else:
-        x_t = batch.noisy(backbone)
-    c_w, c_l = batch.condition, batch.losing_condition
+        x_t = x_fresh = batch.noisy(backbone)
+    ref_w, ref_l = reference((x_t, batch.condition), (x_t, batch.losing_condition))
+    return x_t, x_fresh, ref_w, ref_l
+
+
+def cpo_passes(models: Models, batch: Batch, s: Settings) -> Passes:
+    """Eq. 8 for CPO: one image, two conditions. Also Eq. 11's L_pretrain."""
+    x_t, x_fresh, ref_w, ref_l = batch.frozen or cpo_frozen(models, batch, s)  # The loop may have run them ahead.
+    policy, c_w, c_l = models.policy, batch.condition, batch.losing_condition
     e = partial(loss.denoising_error, x_t.target)  # e(prediction) = ‖ε − prediction‖²
 
-    with torch.no_grad():
-        ref_w, ref_l = reference((x_t, c_w), (x_t, c_l))
     if s.regulariser == "fresh":
         theta_w, theta_l, theta_fresh = policy((x_t, c_w), (x_t, c_l), (x_fresh, c_w))
         pretrain = loss.denoising_error(x_fresh.target, theta_fresh)
@@ -275,6 +281,7 @@ OBJECTIVES.update(
 OBJECTIVES["guided-reward"] = Objective(
     guided_reward, ("images",), (*GUIDED_FLAGS, *REWARD_FLAGS), measured=GUIDED_REWARD, step_size=0.3
 )
+objectives.FROZEN_PASSES[cpo] = cpo_frozen
 
 
 def reference_d(models: Models, s: Settings, batch: Batch) -> Tensor:
@@ -367,7 +374,9 @@ def train(data: Data, models: Models, state: TrainState, monitor: Monitor, s: Se
     first = state.world.rank * per_rank
     size = s.micro_batch_size or per_rank
     stretches = [range(start, start + size) for start in range(first, first + per_rank, size)]
-    wanted = (MicroBatch(step, positions, s.batch_size) for step in steps for positions in stretches)
+    at_once = ahead.steps_at_once(models.backbone, s, size, per_rank)  # Small steps share their frozen passes.
+    read_steps = ahead.in_whole_groups(steps, at_once)
+    wanted = (MicroBatch(step, positions, s.batch_size) for step in read_steps for positions in stretches)
 
     # Later epochs reuse the decoded pictures, and the outputs of the frozen VAE and text encoder.
     has_second_epoch = s.steps * s.batch_size > data.count
@@ -375,11 +384,12 @@ def train(data: Data, models: Models, state: TrainState, monitor: Monitor, s: Se
     data.keep_decoded(cache_gib)
     caches = Caches(state.world, cache_gib, data.count)
     stream = batches.stream(data, models.backbone, wanted, s.prompt_dropout, caches)
+    ready = (batch for batch in ahead.with_frozen_passes(stream, at_once, models, s, caches) if batch.step in steps)
 
     monitor.begin()
     with closing(caches), closing(stream):
         # groupby looks one batch ahead, so the next is prepared while the GPU is still busy.
-        for step, micro_batches in groupby(stream, lambda batch: batch.step):
+        for step, micro_batches in groupby(ready, lambda batch: batch.step):
             if monitor.does_only_harm:
                 break
             noted = monitor.noting(micro_batches)  # Notes which pictures are trained on.

@@ -48,7 +48,7 @@ from cpo.settings import Json
 from cpo.training.monitor import Monitor
 
 WARM_UP = 2  # Steps at the start of a run that are not timed.
-READ_AHEAD = 6  # Steps that follow the timed ones of an epoch, so that all of those read its data.
+READ_AHEAD = 10  # Steps that follow the timed ones of an epoch, so that all of those read its data.
 
 
 @dataclass(frozen=True)

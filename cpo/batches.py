@@ -2,9 +2,9 @@
 processes, the micro-batch size nor a restart changes what is learned."""
 
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -45,9 +45,11 @@ class Batch:
     fresh_draw: Draw  # Eq. 11's ε' and t'.
     labels: list[Label]
     keys: list[int]  # The images' keys, for the list of what a ControlNet has seen.
+    indices: list[int]  # The rows of the data.
     step: int
     step_t: Tensor  # t of the whole step, over all processes, on the CPU.
     positions: range  # Where this batch lies in it.
+    frozen: list[Any] | None = field(default=None, init=False)  # The objective's frozen passes, if they ran ahead.
 
     def at_small_t(self, limit: int) -> tuple[list[int], float]:
         """Which examples have t ≤ limit, and the share of the whole step's that do, over all ranks."""
@@ -122,10 +124,10 @@ def collate(
     image = to_tensor([example.image for example in examples], device)
     condition = to_tensor([example.c for example in examples], device)
     losing_image = loser([example.losing_image for example in examples], image)
+    indices = [example.index for example in examples]
     if caches:
-        rows = [example.index for example in examples]
-        caches.assign(backbone, rows, image, losing_image)
-        text = caches.text(backbone, rows, prompts)
+        caches.assign(backbone, indices, image, losing_image)
+        text = caches.text(backbone, indices, prompts)
     else:
         text = backbone.text(prompts)
     return Batch(
@@ -140,6 +142,7 @@ def collate(
         fresh_draw=Draw(fresh_epsilon, fresh_t),
         labels=[example.label for example in examples],
         keys=[example.key for example in examples],
+        indices=indices,
         step=part.step,
         step_t=step_t[0],
         positions=part.positions,

@@ -1,12 +1,12 @@
 """What an objective is given, and what it declares. Ours are in train.py."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, make_dataclass
 from typing import Literal, NamedTuple, TypedDict
 
 from torch import Tensor
 
-from cpo.backbones import Backbone
+from cpo.backbones.base import Backbone, Noisy
 from cpo.data.examples import Kind
 from cpo.errors import require
 from cpo.models import Model
@@ -75,6 +75,8 @@ class Objective:
 
 
 OBJECTIVES: dict[str, Objective] = {}
+# For a function of terms, the part of it that no trained weight enters. Training may run that ahead.
+FROZEN_PASSES: dict[Callable[..., Terms], Callable[..., Sequence[Noisy | Tensor]]] = {}
 
 
 def named(name: str) -> Objective:

@@ -19,6 +19,7 @@ from cpo.backbones import BACKBONES
 from cpo.backbones.cache import Cache
 from cpo.data.dataset import Data
 from cpo.runtime.distributed import World
+from cpo.training import ahead
 
 # Three epochs over six rows, in batches that straddle the epochs' ends.
 EPOCHS = "--tiny --task canny --limit 6 --batch-size 4 --steps 5 --beta 100 --margin 1 --val-data none"
@@ -51,6 +52,7 @@ def encoded(name):
 @pytest.mark.parametrize(("objective", "images_a_row"), [("cpo", 1), ("dpo", 2)])
 def test_what_is_cached_changes_no_bit(monkeypatch, objective, images_a_row):
     count_inputs(monkeypatch.setattr)
+    monkeypatch.setattr(ahead, "MOST_STEPS", 1)  # Or it would read past the last step.
     flags = f"{EPOCHS} --objective {objective} --prompt-dropout 0.3"
     uncached = run("train", f"{flags} --cache-gib 0", "uncached")
     assert (encoded("images"), encoded("prompts")) == (20 * images_a_row, 20)
@@ -96,7 +98,7 @@ def test_training_decodes_each_row_in_its_first_epoch_only(monkeypatch):
     run("train", EPOCHS, "kept")
     assert sorted(parsed) == list(range(6))
     run("train", f"{EPOCHS} --cache-gib 0", "not_kept")
-    assert len(parsed) == 20
+    assert len(parsed) == 32  # Two whole groups of four steps.
 
 
 def in_a_rank(folder):
@@ -108,7 +110,7 @@ def in_a_rank(folder):
 def test_ranks_share_what_they_encode_and_leave_no_file():
     Path("temporary").mkdir()
     prepare = functools.partial(in_a_rank, str(Path("temporary").resolve()))
-    assert wait(spawn("train", f"{EPOCHS} --limit 8 --steps 7 --out out", 2, prepare)) == [0, 0]
+    assert wait(spawn("train", f"{EPOCHS} --limit 8 --steps 7 --micro-batch-size 1 --out out", 2, prepare)) == [0, 0]
     assert encoded("images") <= 8 + 2  # A rank may ask for a row just before the other has written it.
     assert not list(Path("temporary").glob("cpo*"))
 

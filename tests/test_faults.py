@@ -116,7 +116,7 @@ def test_resuming_decodes_nothing_that_it_skips(monkeypatch):
     positions, original = [], batches.example_at
     monkeypatch.setattr(batches, "example_at", lambda *args: positions.append(args[2]) or original(*args))
     run("train", f"{QUICK} --steps 6")
-    assert positions == [10, 11]
+    assert sorted(positions) == list(range(8, 16))  # Steps 5 to 8 share their frozen passes.
 
 
 def limit_files_to(size):

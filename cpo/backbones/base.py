@@ -88,6 +88,7 @@ class Backbone(ABC):
     has_sides = True  # Whether CFG runs an unprompted and a prompted half, which --control-side tells apart.
     has_fixed_text = False  # Whether `text` gives every prompt the same shapes, so that they can be cached.
     vae_overflows = False  # Whether the VAE overflows in float16, and so must run in float32.
+    is_saving_memory = False
 
     denoiser: Network
     text_tokens: int  # The most that the text encoder reads of a prompt.
@@ -142,6 +143,7 @@ class Backbone(ABC):
 
     def save_memory(self, controlnet: Network) -> None:
         """Recompute activations in the backward pass, instead of keeping them."""
+        self.is_saving_memory = True
         for model in (controlnet, self.denoiser, self.vae):
             if getattr(model, "_supports_gradient_checkpointing", False):
                 model.enable_gradient_checkpointing()

@@ -18,7 +18,7 @@ from cpo.runtime import memory
 from cpo.runtime.distributed import World
 from cpo.runtime.runs import Run
 from cpo.settings import TrainingOptions
-from cpo.training import checkpoints
+from cpo.training import ahead, checkpoints
 from cpo.training.state import TrainState
 
 MOST_EPOCHS = 100  # Over a user's data, by default.
@@ -108,8 +108,10 @@ def micro_batch_size(s: TrainingOptions, data: Data, models: Models, state: Trai
         """A pass at t = 0, where ControlNet++ decodes every image. It leaves no trace."""
         (batch,) = batches.stream(data, backbone, [MicroBatch(0, range(size), size)])
         batch = replace(batch, step_t=0 * batch.step_t, draw=Draw(batch.draw.epsilon, 0 * batch.draw.t))
+        count = ahead.steps_at_once(backbone, s, size, per_rank)
+        ready = ahead.with_frozen_passes([batch] * count, count, models, s)
         try:
-            OBJECTIVES[s.objective].terms(models, batch, s)["loss"].mean().backward()
+            OBJECTIVES[s.objective].terms(models, next(ready), s)["loss"].mean().backward()
         finally:
             state.gradient.zero_()
 
