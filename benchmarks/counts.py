@@ -36,7 +36,7 @@ from torch.utils.flop_counter import flop_registry
 
 import train
 from cpo import batches, images, presets
-from cpo.backbones import Backbone, files
+from cpo.backbones import Backbone, files, layers
 from cpo.data.examples import Example
 from cpo.models import Model
 from cpo.objectives import Models
@@ -253,7 +253,8 @@ def main(out: Path) -> None:
     """Count, and write counts.json to the folder `out`."""
     counts: dict[str, Count] = {}
     for part in (our_training, published_training, our_sampling, published_sampling):
-        with autocast_as_on_cuda(), Ledger() as ledger:
+        in_one_part = mock.patch.object(layers, "CPU_EMBEDDED_PIXELS", sys.maxsize)  # As on a GPU.
+        with autocast_as_on_cuda(), in_one_part, Ledger() as ledger:
             counts |= part(ledger)
 
     results = {f"{name}_{unit}": value for name, count in counts.items() for unit, value in count._asdict().items()}

@@ -186,7 +186,8 @@ class TrainingOptions(Common):
     micro_batch_size: int | None = None
     """Examples a forward pass, on one rank. By default, what fits. It changes results only by rounding."""
     cache_gib: float = 16.0
-    """The most temporary disk for keeping the VAE's and text encoder's outputs between epochs. It changes no result."""
+    """The most temporary disk for keeping the VAE's and text encoder's outputs between epochs. Up to 1 GiB of main
+    memory also keeps decoded pictures. 0 keeps nothing. It changes no result."""
     lr: float | Literal["auto"]
     """The learning rate. auto: the one at which a step changes the prediction by a set share of the control."""
     warmup: int

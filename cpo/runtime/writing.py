@@ -55,7 +55,7 @@ def write_safetensors(path: Path, tensors: dict[str, Tensor]) -> None:
 
 
 def write_torch(path: Path, value: object) -> None:
-    """torch.save, which takes one tensor at a time from the GPU. A full disk raises OSError."""
+    """torch.save, which takes one storage at a time from the GPU. A full disk raises OSError."""
     with atomic(path) as partial, partial.open("wb") as file:
         try:
             torch.save(value, file)
