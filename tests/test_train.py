@@ -60,6 +60,10 @@ def test_every_objective_learns_with_every_backbone(model, backbone, objective):
     s = settings("train", f"{backbone_flags(model, backbone)} {flags}")
     stack, opened = BACKBONES[backbone](s, CPU), Data(s, presets.task(s, CPU), "train")
     policy, reference = stack.load_controlnet(s.controlnet, trainable=True), stack.load_controlnet(s.controlnet)
+    for net in (policy, reference):  # At random weights a condition fades out in its embedding, and d is only rounding.
+        for name, weight in net.state_dict().items():
+            if name.startswith("controlnet_cond_embedding") and name.endswith("weight"):
+                weight *= 4
     frozen = torch.nn.ModuleList([reference, stack.denoiser, stack.vae])
     before = [{name: w.clone() for name, w in net.state_dict().items()} for net in (policy, frozen)]
     models = train.Models(stack, Model(stack, policy), Model(stack, reference), opened.task)
@@ -69,9 +73,8 @@ def test_every_objective_learns_with_every_backbone(model, backbone, objective):
 
     assert log[-1]["loss"] < log[0]["loss"]
     if "d_theta" in log[0]:
-        assert log[-1]["d_theta"] < log[0]["d_theta"] and log[-1]["weight"] < log[0]["weight"] == pytest.approx(
-            0.5, abs=1e-4
-        )
+        assert log[-1]["d_theta"] < log[0]["d_theta"] - 1e-5
+        assert log[-1]["weight"] < log[0]["weight"] == pytest.approx(0.5, abs=1e-4)
     still = [name for name, w in policy.state_dict().items() if torch.equal(w, before[0][name])]
     assert still == ["dino.model.embeddings.mask_token"] * (backbone == "dinov2")
     assert all(torch.equal(w, before[1][name]) for name, w in frozen.state_dict().items())
