@@ -15,6 +15,8 @@ from cpo.errors import UserError
 from cpo.runtime import hub
 
 pytestmark = pytest.mark.slow
+# A processor without bfloat16 kernels takes over a quarter of an hour at 512 px. All are slow in float16.
+BFLOAT16_SIDE = 512 if torch.ops.mkldnn._is_mkldnn_bf16_supported() else 128
 
 
 def decibels(found, expected):
@@ -49,7 +51,7 @@ def stock(base, side):
 
 @pytest.mark.parametrize(
     ("precision", "side", "error", "agreement"),
-    [("float32", 512, 3e-4, 80), ("bfloat16", 512, 0.05, 40), ("float16", 128, 0.01, 55)],  # CPUs are slow in float16.
+    [("float32", 512, 3e-4, 80), ("bfloat16", BFLOAT16_SIDE, 0.05, 40), ("float16", 128, 0.01, 55)],
 )
 def test_encoding_and_decoding(base, precision, side, error, agreement):
     picture, noise, latents, decoded = stock(base, side)
