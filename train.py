@@ -384,7 +384,8 @@ def train(data: Data, models: Models, state: TrainState, monitor: Monitor, s: Se
     data.keep_decoded(cache_gib)
     caches = Caches(state.world, cache_gib, data.count)
     stream = batches.stream(data, models.backbone, wanted, s.prompt_dropout, caches)
-    ready = (batch for batch in ahead.with_frozen_passes(stream, at_once, models, s, caches) if batch.step in steps)
+    prepared = ahead.with_frozen_passes(stream, at_once, models, s, caches)
+    ready = (batch for batch in prepared if batch.step in steps)  # A group may reach past the first or the last step.
 
     monitor.begin()
     with closing(caches), closing(stream):

@@ -111,12 +111,14 @@ def test_resuming_on_more_processes_with_more_steps():
     assert [row["loss"] for row in found] == pytest.approx(expected, rel=1e-3)
 
 
-def test_resuming_decodes_nothing_that_it_skips(monkeypatch):
+@pytest.mark.parametrize(("most_steps", "expected"), [(1, [10, 11]), (4, [*range(8, 16)])])  # 4: steps 5 to 8.
+def test_resuming_decodes_nothing_that_it_skips(monkeypatch, most_steps, expected):
+    monkeypatch.setattr("cpo.training.ahead.MOST_STEPS", most_steps)
     run("train", f"{QUICK} --steps 5")
     positions, original = [], batches.example_at
     monkeypatch.setattr(batches, "example_at", lambda *args: positions.append(args[2]) or original(*args))
     run("train", f"{QUICK} --steps 6")
-    assert sorted(positions) == list(range(8, 16))  # Steps 5 to 8 share their frozen passes.
+    assert sorted(positions) == expected
 
 
 def limit_files_to(size):

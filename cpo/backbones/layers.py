@@ -113,7 +113,10 @@ class ControlNetConditioningEmbedding(controlnet.ControlNetConditioningEmbedding
         return self.conv_out(h)
 
     def forward(self, conditions: Tensor) -> Tensor:
-        at_once = max(1, CPU_EMBEDDED_PIXELS // conditions[0, 0].numel()) if conditions.is_cpu else len(conditions)
+        if not conditions.is_cpu:
+            return self.embed(conditions)
+        height, width = conditions.shape[2:]
+        at_once = max(1, CPU_EMBEDDED_PIXELS // (height * width))
         return torch.cat([self.embed(part) for part in conditions.split(at_once)])
 
 

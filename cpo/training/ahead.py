@@ -4,6 +4,7 @@ They do not depend on what the steps before them learn. Where a rank has only a 
 pass takes a fraction of the calls, and fills the device better.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import batched
@@ -38,7 +39,9 @@ def in_whole_groups(steps: range, count: int) -> range:
     """The steps, widened at both ends. A step then rounds alike wherever a run starts or stops."""
     if not steps:
         return steps
-    return range(steps.start - (steps.start - 1) % count, steps.stop + (1 - steps.stop) % count)
+    groups_before = (steps[0] - 1) // count
+    groups_in_all = math.ceil(steps[-1] / count)
+    return range(groups_before * count + 1, groups_in_all * count + 1)
 
 
 def joined(group: Sequence[Batch]) -> Batch:
