@@ -67,6 +67,12 @@ def test_what_is_cached_changes_no_bit(monkeypatch, objective, images_a_row):
     assert 8 * images_a_row < encoded("images") < 20 * images_a_row
 
 
+def test_steps_that_share_their_frozen_passes_encode_each_row_once(monkeypatch):
+    count_inputs(monkeypatch.setattr)
+    run("train", f"{EPOCHS} --limit 16 --batch-size 2 --steps 16")  # Two epochs, of two groups each.
+    assert (encoded("images"), encoded("prompts")) == (16, 16)
+
+
 def test_rows_are_decoded_once_while_there_is_room(monkeypatch):
     opened, parse, parsed = data("scenes:train", limit=5), Data.parse, []
     monkeypatch.setattr(Data, "parse", lambda self, index: parsed.append(index) or parse(self, index))
