@@ -15,7 +15,7 @@ from cpo.errors import UserError
 from cpo.runtime import hub
 
 pytestmark = pytest.mark.slow
-# A processor without bfloat16 kernels takes over a quarter of an hour at 512 px. All are slow in float16.
+# A processor without bfloat16 kernels takes about a quarter of an hour at 512 px. All are slow in float16.
 BFLOAT16_SIDE = 512 if torch.ops.mkldnn._is_mkldnn_bf16_supported() else 128
 
 
