@@ -32,6 +32,7 @@ from cpo.training import ahead, planning, setup
 from cpo.training.monitor import Monitor, Trained
 from cpo.training.planning import Plan
 from cpo.training.state import TrainState, flatten
+from cpo.training.workers import ALONE, Workers, workers_for
 
 MAX_NORM = 1.0  # Of the gradient, as in the authors' code.
 
@@ -328,19 +329,23 @@ def learning_rate(step: int, s: Settings) -> float:
     return float(s.lr) * warming * decaying
 
 
+def forward_and_backward(models: Models, state: TrainState, s: Settings, batch: Batch) -> Terms:
+    """Add a micro-batch to the gradient. Dividing by the global batch size makes sums over all of them into means."""
+    terms = OBJECTIVES[s.objective].terms(models, batch, s)
+    state.scaler.scale(terms["loss"].sum() / s.batch_size).backward()  # The scaler acts only in float16.
+    return {name: values.detach().sum() / s.batch_size for name, values in terms.items()}
+
+
 def train_step(
-    step: int, micro_batches: Iterable[Batch], models: Models, state: TrainState, s: Settings
+    step: int, micro_batches: Iterable[Batch], models: Models, state: TrainState, s: Settings, workers: Workers = ALONE
 ) -> dict[str, float]:
     """One update, from this rank's part of the batch. Returns what is logged."""
     world, gradient, scaler, adamw = state.world, state.gradient, state.scaler, state.adamw
 
-    # Forward and backward. Dividing by the global batch size makes sums over micro-batches and ranks into means.
     means: Terms = defaultdict(lambda: torch.zeros(()))
-    for batch in micro_batches:
-        terms = OBJECTIVES[s.objective].terms(models, batch, s)
-        scaler.scale(terms["loss"].sum() / s.batch_size).backward()  # The scaler acts only in float16.
-        for name, values in terms.items():
-            means[name] = means[name] + values.detach().sum() / s.batch_size
+    for terms in workers.map(partial(forward_and_backward, models, state, s), micro_batches):
+        for name, value in terms.items():
+            means[name] = means[name] + value
 
     # All-reduce. From here on every rank has the same numbers, and takes the same decisions.
     world_means = world.all_reduce(torch.stack(list(means.values())))
@@ -373,8 +378,10 @@ def train(data: Data, models: Models, state: TrainState, monitor: Monitor, s: Se
     per_rank = s.batch_size // state.world.size
     first = state.world.rank * per_rank
     size = s.micro_batch_size or per_rank
+    at_once = ahead.steps_at_once(models.backbone, s, size, per_rank)  # Small steps share their frozen passes,
+    workers = workers_for(models.backbone, size, is_small=at_once > 1)  # and on the CPU run as two halves side by side.
+    size //= workers.number
     stretches = [range(start, start + size) for start in range(first, first + per_rank, size)]
-    at_once = ahead.steps_at_once(models.backbone, s, size, per_rank)  # Small steps share their frozen passes.
     read_steps = ahead.in_whole_groups(steps, at_once)
     wanted = (MicroBatch(step, positions, s.batch_size) for step in read_steps for positions in stretches)
 
@@ -384,17 +391,18 @@ def train(data: Data, models: Models, state: TrainState, monitor: Monitor, s: Se
     data.keep_decoded(cache_gib)
     caches = Caches(state.world, cache_gib, data.count)
     stream = batches.stream(data, models.backbone, wanted, s.prompt_dropout, caches)
-    prepared = ahead.with_frozen_passes(stream, at_once, models, s, caches)
+    prepared = ahead.with_frozen_passes(stream, at_once, models, s, caches, workers)
     ready = (batch for batch in prepared if batch.step in steps)  # A group may reach past the first or the last step.
 
     monitor.begin()
-    with closing(caches), closing(stream):
+    with closing(caches), closing(stream), closing(workers):
         # groupby looks one batch ahead, so the next is prepared while the GPU is still busy.
         for step, micro_batches in groupby(ready, lambda batch: batch.step):
             if monitor.does_only_harm:
                 break
             noted = monitor.noting(micro_batches)  # Notes which pictures are trained on.
-            logged = train_step(step, noted, models, state, s)
+            with workers.dividing_cores():
+                logged = train_step(step, noted, models, state, s, workers)
             monitor.after_step(step, logged)  # Logs, saves a checkpoint, validates.
 
 

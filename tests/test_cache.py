@@ -3,6 +3,7 @@
 import functools
 import os
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -158,4 +159,15 @@ def test_half_precision_comes_back_whole_and_the_limit_holds():
         torch.testing.assert_close(cache.outputs([2, 0, 3, 1], encode), outputs, rtol=0, atol=0)
         cache.write()
     assert asked == [0, 1, 2, 3, 2] and os.fstat(cache.file.fileno()).st_size == cache.limit
+    cache.close()
+
+
+def test_threads_that_read_at_once_get_their_own_rows():
+    cache, rows = Cache(World(CPU), 2**20), torch.arange(64.0)[:, None].repeat(1, 256)
+    cache.outputs(list(range(64)), lambda part: [rows[part]])
+    cache.write()
+    orders = [np.random.default_rng(seed).permutation(64).tolist() for seed in range(100)]
+    with ThreadPoolExecutor(4) as pool:
+        for order, (found,) in zip(orders, pool.map(cache.read, orders), strict=True):
+            assert torch.equal(found, rows[order])
     cache.close()

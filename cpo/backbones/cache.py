@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -27,6 +28,7 @@ class Cache:
     def __init__(self, world: World, limit: float) -> None:
         self.device, self.limit = world.device, limit
         self.file: FileIO | None = world.temporary_file() if limit else None
+        self.lock = threading.Lock()  # Readers share the file's position.
         self.blanks: list[Tensor] = []  # The shapes and types of one input's outputs, known after the first.
         self.unwritten: list[tuple[list[int], list[Tensor]]] = []
 
@@ -61,11 +63,12 @@ class Cache:
         for row, slot in enumerate(slots):
             if not self.file or (offset := self.offset(slot)) is None:
                 return []
-            self.file.seek(offset)
-            if self.file.read(len(WRITTEN)) != WRITTEN:
-                return []
-            for output in outputs:
-                self.file.readinto(output[row].flatten().view(torch.uint8).numpy().data)
+            with self.lock:
+                self.file.seek(offset)
+                if self.file.read(len(WRITTEN)) != WRITTEN:
+                    return []
+                for output in outputs:
+                    self.file.readinto(output[row].flatten().view(torch.uint8).numpy().data)
         return [(output.pin_memory() if pinned else output).to(self.device, non_blocking=True) for output in outputs]
 
     def write(self) -> None:

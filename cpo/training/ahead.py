@@ -18,6 +18,7 @@ from cpo.backbones.cache import Caches
 from cpo.batches import Batch
 from cpo.objectives import FROZEN_PASSES, OBJECTIVES, Models
 from cpo.settings import TrainingOptions
+from cpo.training.workers import ALONE, Workers
 
 MOST_STEPS = 4
 GPU_PIXELS = 8 * 512**2  # The most in one such pass.
@@ -55,19 +56,28 @@ def joined(group: Sequence[Batch]) -> Batch:
 
 
 def with_frozen_passes(
-    batches: Iterable[Batch], count: int, models: Models, s: TrainingOptions, caches: Caches | None = None
+    batches: Iterable[Batch],
+    count: int,
+    models: Models,
+    s: TrainingOptions,
+    caches: Caches | None = None,
+    workers: Workers = ALONE,
 ) -> Iterator[Batch]:
     """The batches, each with its rows of the passes that were run for `count` of them."""
     if count == 1:
         yield from batches
         return
-    passes = FROZEN_PASSES[OBJECTIVES[s.objective].terms]
-    for group in batched(batches, count):
+
+    def run(group: Sequence[Batch]) -> Sequence[Batch]:
         whole, size = joined(group), len(group[0].image)
         if caches:
             caches.assign(models.backbone, whole.indices, whole.image, whole.losing_image)
-        results = passes(models, whole, s)
+        results = FROZEN_PASSES[OBJECTIVES[s.objective].terms](models, whole, s)
         for number, batch in enumerate(group):
             own = slice(number * size, (number + 1) * size)
             batch.frozen = [result.rows(own) if isinstance(result, Noisy) else result[own] for result in results]
-            yield batch
+        return group
+
+    for groups in batched(batched(batches, count), workers.number):
+        for group in workers.map(run, groups):
+            yield from group
