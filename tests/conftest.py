@@ -26,6 +26,14 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def cores():
+    """cores(2) gives torch that many until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
 def plugins():
     """Take back what a test's plug-ins add."""
     from cpo.backbones import BACKBONES

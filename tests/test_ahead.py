@@ -16,8 +16,9 @@ TINY = f"--tiny --task canny {SCHEDULE}"
 
 
 @pytest.fixture
-def sizes(monkeypatch):
+def sizes(monkeypatch, cores):
     """The number of examples in each pass that ran ahead."""
+    cores(1)  # Or the steps would be halved.
     found = []
 
     def counted(models, batch, s):

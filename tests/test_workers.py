@@ -16,11 +16,8 @@ from cpo.training.monitor import Monitor
 
 
 @pytest.fixture(autouse=True)
-def two_cores():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
+def two_cores(cores):
+    cores(2)
 
 
 @pytest.fixture
