@@ -168,7 +168,7 @@ def test_repeated_non_finite_losses_stop_the_run(monkeypatch, tmp_path):
     poison(range(3, 99))
     with pytest.raises(UserError, match="not finite for 20 steps"):
         run("train", f"{QUICK} --steps 50 --save-every 2 --keep 1")
-    monkeypatch.undo()
+    poison([])  # So that both runs round alike.
     assert same_weights(tmp_path / "out/checkpoint-2", run("train", f"{QUICK} --steps 2", tmp_path / "healthy"))
 
 
