@@ -95,7 +95,8 @@ def summarise(task: Task, methods: list[Method], real: Scores, s: Settings) -> J
     oracle = real.of_task(task, weights)
 
     baselines: dict[float | None, Resampled] = {}
-    groups = by_row(methods)
+    groups = by_row(methods)  # For each row, its seeds.
+    first_row = groups[0]  # Colour shifts are measured from its images.
     rows, rankings = [], []
     for seeds in groups:
         each = [method.scores.of_task(task, weights) for method in seeds]
@@ -106,11 +107,11 @@ def summarise(task: Task, methods: list[Method], real: Scores, s: Settings) -> J
         baseline = baselines.setdefault(cfg, scores)
 
         models = [
-            method.describe(real, groups[0]) | compare(task, own, baseline, oracle, prompts)
+            method.describe(real, first_row) | compare(task, own, baseline, oracle, prompts)
             for method, own in zip(seeds, each, strict=True)
         ]
         row = row_of(models, compare(task, scores, baseline, oracle, prompts))
-        rows.append(row | {"colour_shift": shift_between(seeds, groups[0])})
+        rows.append(row | {"colour_shift": shift_between(seeds, first_row)})
         rankings.append(scores[task.ranking])
 
     # Ours: more control counts only if the images are no worse, and if no free setting gives as much.

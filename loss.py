@@ -231,7 +231,9 @@ def experiment(s: "Settings") -> "Json":
     with variance.start(s, pair_difference) as bench:
         cpo, dpo = bench.measure("cpo"), bench.measure("dpo")  # The same prompts, noises and timesteps for both.
         results = variance.compare(cpo, dpo, variance_of_d, variance_of_gradient, s.seed)
-        results["linear"] = [linear_gaussian(i / 4, rho, s.seed) for rho in (-0.75, 0.0, 0.5) for i in range(9)]
+        strengths = [quarters / 4 for quarters in range(9)]
+        correlations = (-0.75, 0.0, 0.5)
+        results["linear"] = [linear_gaussian(strength, rho, s.seed) for rho in correlations for strength in strengths]
         results["sweep"] = bench.sweep()
         return bench.report(results)
 

@@ -342,8 +342,10 @@ def train_step(
     """One update, from this rank's part of the batch. Returns what is logged."""
     world, gradient, scaler, adamw = state.world, state.gradient, state.scaler, state.adamw
 
+    # Forward and backward, for each micro-batch.
+    parts = workers.map(partial(forward_and_backward, models, state, s), micro_batches)
     means: Terms = defaultdict(lambda: torch.zeros(()))
-    for terms in workers.map(partial(forward_and_backward, models, state, s), micro_batches):
+    for terms in parts:
         for name, value in terms.items():
             means[name] = means[name] + value
 
@@ -378,10 +380,13 @@ def train(data: Data, models: Models, state: TrainState, monitor: Monitor, s: Se
     per_rank = s.batch_size // state.world.size
     first = state.world.rank * per_rank
     size = s.micro_batch_size or per_rank
-    at_once = ahead.steps_at_once(models.backbone, s, size, per_rank)  # Small steps share their frozen passes,
-    workers = workers_for(models.backbone, size, is_small=at_once > 1)  # and on the CPU run as two halves side by side.
-    size //= workers.number
-    stretches = [range(start, start + size) for start in range(first, first + per_rank, size)]
+
+    # Only for speed: small steps share their frozen passes, and on the CPU each is split between two workers.
+    at_once = ahead.steps_at_once(models.backbone, s, size, per_rank)
+    workers = workers_for(models.backbone, size, is_small=at_once > 1)
+    length = size // workers.number
+
+    stretches = [range(start, start + length) for start in range(first, first + per_rank, length)]
     read_steps = ahead.in_whole_groups(steps, at_once)
     wanted = (MicroBatch(step, positions, s.batch_size) for step in read_steps for positions in stretches)
 

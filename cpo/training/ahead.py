@@ -78,6 +78,7 @@ def with_frozen_passes(
             batch.frozen = [result.rows(own) if isinstance(result, Noisy) else result[own] for result in results]
         return group
 
-    for groups in batched(batched(batches, count), workers.number):
-        for group in workers.map(run, groups):
+    groups = batched(batches, count)
+    for one_each in batched(groups, workers.number):  # A group for each worker.
+        for group in workers.map(run, one_each):
             yield from group
